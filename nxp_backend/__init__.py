@@ -1,0 +1,1 @@
+"""Put PyTorch models on NXP's embedded NPUs, and check them on the host."""

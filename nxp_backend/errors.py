@@ -1,0 +1,45 @@
+"""Every way in which this package refuses to go on."""
+
+
+class NxpError(Exception):
+    """The base of all our errors."""
+
+
+class OptionError(NxpError, ValueError):
+    """An option has a value that does not exist or cannot be honoured."""
+
+
+class ModelError(NxpError, ValueError):
+    """The PyTorch model cannot be compiled as it was given."""
+
+
+class DataError(NxpError, ValueError):
+    """Calibration data or inputs do not fit the model."""
+
+
+class FileFormatError(NxpError, ValueError):
+    """A `.tflite` or `.pte` file is corrupt, foreign or newer than this release."""
+
+
+class GraphError(NxpError):
+    """An IR graph or its memory plan breaks an invariant."""
+
+
+class UnsupportedError(NxpError):
+    """An operator cannot run on the target. The message is the reason."""
+
+
+class BudgetError(NxpError):
+    """The model does not fit the memory that it was given."""
+
+
+class FidelityError(NxpError):
+    """Quantization ruined an output."""
+
+
+class ValidationError(NxpError, AssertionError):
+    """The compiled model disagrees with PyTorch."""
+
+
+class ToolError(NxpError, RuntimeError):
+    """An outside program, such as a C++ or vendor compiler, is missing or failed."""

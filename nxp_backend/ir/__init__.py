@@ -1,0 +1,26 @@
+"""A small graph of quantized TFLite operators, which knows neither torch nor flatbuffers."""
+
+from .accessor import Accessor, Arena
+from .builder import Builder
+from .graph import Graph, Node, Origin, Quantization, Shape, Tensor
+from .ops import Activation, Op, Padding, Window, output_shape, window
+from .verify import verify
+
+__all__ = [
+    "Accessor",
+    "Activation",
+    "Arena",
+    "Builder",
+    "Graph",
+    "Node",
+    "Op",
+    "Origin",
+    "Padding",
+    "Quantization",
+    "Shape",
+    "Tensor",
+    "Window",
+    "output_shape",
+    "verify",
+    "window",
+]

@@ -1,0 +1,277 @@
+"""The operators, their options and their output shapes. Names and arithmetic are TFLite's; images are NHWC."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from typing import Any
+
+import numpy as np
+
+from ..errors import GraphError
+from .graph import Node, Shape, Tensor
+
+Pair = tuple[int, int]
+
+
+class _Named(StrEnum):
+    @staticmethod
+    def _generate_next_value_(name: str, *_: Any) -> str:  # type: ignore[override]
+        return name
+
+
+class Padding(_Named):
+    SAME = auto()
+    VALID = auto()
+
+
+class Activation(_Named):
+    NONE = auto()
+    RELU = auto()
+    RELU_N1_TO_1 = auto()
+    RELU6 = auto()
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return {"RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}.get(self, (-math.inf, math.inf))
+
+
+class Op(_Named):
+    # (x, weights[, bias]); activation
+    CONV_2D = auto()  # weights OHWI; stride, dilation, padding
+    DEPTHWISE_CONV_2D = auto()  # weights 1HWO; stride, dilation, padding
+    TRANSPOSE_CONV = auto()  # weights OHWI; stride, padding, size
+    FULLY_CONNECTED = auto()  # weights OI, applied along the last axis
+    # (x); kernel, stride, padding, activation
+    AVERAGE_POOL_2D = auto()
+    MAX_POOL_2D = auto()
+    # (a, b)
+    BATCH_MATMUL = auto()  # adjoint: whether the last two axes of a, and of b, are swapped
+    ADD = auto()  # activation
+    SUB = auto()  # activation
+    MUL = auto()  # activation
+    MAXIMUM = auto()
+    MINIMUM = auto()
+    PRELU = auto()
+    SQUARED_DIFFERENCE = auto()
+    # (x)
+    ABS = auto()
+    DEQUANTIZE = auto()
+    EXP = auto()
+    HARD_SWISH = auto()
+    LEAKY_RELU = auto()  # alpha
+    LOG = auto()
+    LOGISTIC = auto()
+    QUANTIZE = auto()
+    RELU = auto()
+    RELU6 = auto()
+    RSQRT = auto()
+    SOFTMAX = auto()  # beta
+    TANH = auto()
+    # (x); axes, keep_dims
+    MEAN = auto()
+    SUM = auto()
+    REDUCE_MAX = auto()
+    REDUCE_MIN = auto()
+    ARG_MAX = auto()  # axis; gives int32
+    # (x); size, align_corners, half_pixel_centers
+    RESIZE_BILINEAR = auto()
+    RESIZE_NEAREST_NEIGHBOR = auto()
+    # Operators that only move values.
+    CONCATENATION = auto()  # (*parts); axis
+    GATHER = auto()  # (x, int32 indices); axis
+    MIRROR_PAD = auto()  # pads, symmetric: whether the edge itself is repeated
+    PAD = auto()  # pads, value: the integer to fill with. PADV2 in the file unless that is the zero point
+    RESHAPE = auto()  # shape
+    SLICE = auto()  # begin, size of the output, step > 0. STRIDED_SLICE in the file unless every step is 1
+    TRANSPOSE = auto()  # perm
+
+
+WEIGHTED = frozenset({Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.TRANSPOSE_CONV, Op.FULLY_CONNECTED})
+POOLS = frozenset({Op.AVERAGE_POOL_2D, Op.MAX_POOL_2D})
+WINDOWED = POOLS | {Op.CONV_2D, Op.DEPTHWISE_CONV_2D}
+BINARY = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.MAXIMUM, Op.MINIMUM, Op.PRELU, Op.SQUARED_DIFFERENCE})
+UNARY = frozenset(
+    map(Op, ["ABS", "DEQUANTIZE", "EXP", "HARD_SWISH", "LEAKY_RELU", "LOG", "LOGISTIC", "QUANTIZE", "RELU", "RELU6", "RSQRT", "TANH"])
+)
+REDUCTIONS = frozenset({Op.MEAN, Op.SUM, Op.REDUCE_MAX, Op.REDUCE_MIN})
+RESIZES = frozenset({Op.RESIZE_BILINEAR, Op.RESIZE_NEAREST_NEIGHBOR})
+MOVES = frozenset({Op.CONCATENATION, Op.GATHER, Op.MIRROR_PAD, Op.PAD, Op.RESHAPE, Op.SLICE, Op.TRANSPOSE})
+WITH_ACTIVATION = WEIGHTED | POOLS | {Op.ADD, Op.SUB, Op.MUL}
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a kernel slides along one axis."""
+
+    kernel: int
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    def outputs(self, size: int) -> int:
+        return (self.before + size + self.after - self.span) // self.stride + 1
+
+    def padded(self, before: int, after: int) -> Window:
+        return Window(self.kernel, self.stride, self.dilation, before, after)
+
+    def same(self, size: int) -> Window:
+        """This window with TFLite's SAME padding, which puts the odd element at the end."""
+        total = max((-(-size // self.stride) - 1) * self.stride + self.span - size, 0)
+        return self.padded(total // 2, total - total // 2)
+
+
+def window(node: Node) -> tuple[Window, ...]:
+    """The vertical and horizontal windows of a convolution or pooling node."""
+    return _windows(node.op, node.inputs, node.options)
+
+
+def _windows(op: Op, inputs: Sequence[Tensor], options: Mapping[str, Any]) -> tuple[Window, ...]:
+    kernel = options["kernel"] if op in POOLS else inputs[1].shape[1:3]
+    bare = tuple(map(Window, kernel, options["stride"], options.get("dilation", (1, 1))))
+    return tuple(map(Window.same, bare, inputs[0].shape[1:3])) if options["padding"] is Padding.SAME else bare
+
+
+def output_shape(op: Op, inputs: Sequence[Tensor], options: Mapping[str, Any]) -> Shape:
+    """The shape that an operator gives. Raises `GraphError` if the inputs and options do not fit together."""
+    try:
+        shape = _SHAPE_RULES[op](op, inputs, options)
+    except (ValueError, IndexError, ZeroDivisionError) as error:
+        raise GraphError(f"{op} cannot take shapes {[t.shape for t in inputs]} with {dict(options)}: {error}") from None
+    return tuple(map(int, shape))
+
+
+def _need(condition: bool, what: str) -> None:
+    if not condition:
+        raise ValueError(what)
+
+
+def _output_channels(op: Op, inputs: Sequence[Tensor]) -> int:
+    x, weights, *bias = inputs
+    if op is Op.DEPTHWISE_CONV_2D:
+        channels = weights.shape[3]
+        _need(weights.shape[0] == 1 and channels % x.shape[3] == 0, "the weights do not fit the input")
+    else:
+        channels = weights.shape[0]
+        _need(weights.shape[-1] == x.shape[-1], "the weights do not fit the input")
+    _need(weights.rank == (2 if op is Op.FULLY_CONNECTED else 4), "the weights have the wrong rank")
+    _need([b.shape for b in bias] in ([], [(channels,)]), "the bias does not fit the weights")
+    return channels
+
+
+def _windowed(op: Op, inputs: Sequence[Tensor], options: Mapping[str, Any]) -> Shape:
+    batch, height, width, channels = inputs[0].shape
+    rows, columns = windows = _windows(op, inputs, options)
+    _need(all(min(w.kernel, w.stride, w.dilation) > 0 for w in windows), "a kernel, stride or dilation is not positive")
+    _need(min(rows.outputs(height), columns.outputs(width)) > 0, "the kernel is larger than the input")
+    return (
+        batch,
+        rows.outputs(height),
+        columns.outputs(width),
+        channels if op in POOLS else _output_channels(op, inputs),
+    )
+
+
+def _transpose_conv(op: Op, inputs: Sequence[Tensor], options: Mapping[str, Any]) -> Shape:
+    batch, _, _, _ = inputs[0].shape
+    _need(min(*options["stride"], *options["size"]) > 0, "a stride or size is not positive")
+    return batch, *options["size"], _output_channels(op, inputs)
+
+
+def _batch_matmul(op: Op, inputs: Sequence[Tensor], options: Mapping[str, Any]) -> Shape:
+    a, b = inputs
+    (rows, inner), (other, columns) = (
+        t.shape[-2:][:: -1 if swap else 1] for t, swap in zip(inputs, options["adjoint"])
+    )
+    _need(inner == other, "the inner sizes differ")
+    return *np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), rows, columns
+
+
+def _binary(op: Op, inputs: Sequence[Tensor], options: Mapping[str, Any]) -> Shape:
+    a, b = inputs
+    return a.shape if a.shape == b.shape else np.broadcast_shapes(a.shape, b.shape)
+
+
+def _unary(op: Op, inputs: Sequence[Tensor], options: Mapping[str, Any]) -> Shape:
+    (x,) = inputs
+    return x.shape
+
+
+def _reduction(op: Op, inputs: Sequence[Tensor], options: Mapping[str, Any]) -> Shape:
+    (x,) = inputs
+    axes, keep = ((options["axis"],), False) if op is Op.ARG_MAX else (options["axes"], options["keep_dims"])
+    _need(all(0 <= axis < x.rank for axis in axes), "an axis is out of range")
+    return tuple(1 if axis in axes else size for axis, size in enumerate(x.shape) if keep or axis not in axes)
+
+
+def _resize(op: Op, inputs: Sequence[Tensor], options: Mapping[str, Any]) -> Shape:
+    batch, _, _, channels = inputs[0].shape
+    height, width = options["size"]
+    return batch, height, width, channels
+
+
+def _concatenation(op: Op, inputs: Sequence[Tensor], options: Mapping[str, Any]) -> Shape:
+    axis, first = options["axis"], inputs[0].shape
+    _need(0 <= axis < len(first), "the axis is out of range")
+    _need(len({(t.rank, t.shape[:axis], t.shape[axis + 1 :]) for t in inputs}) == 1, "the other axes differ")
+    return *first[:axis], sum(t.shape[axis] for t in inputs), *first[axis + 1 :]
+
+
+def _gather(op: Op, inputs: Sequence[Tensor], options: Mapping[str, Any]) -> Shape:
+    (x, indices), axis = inputs, options["axis"]
+    _need(0 <= axis < x.rank, "the axis is out of range")
+    return *x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]
+
+
+def _pad(op: Op, inputs: Sequence[Tensor], options: Mapping[str, Any]) -> Shape:
+    (x,) = inputs
+    sides = list(zip(x.shape, options["pads"], strict=True))
+    _need(all(min(pad) >= 0 for _, pad in sides), "a padding is negative")
+    if op is Op.MIRROR_PAD:
+        _need(all(max(pad) < size + options["symmetric"] for size, pad in sides), "there is too little to mirror")
+    return tuple(size + sum(pad) for size, pad in sides)
+
+
+def _reshape(op: Op, inputs: Sequence[Tensor], options: Mapping[str, Any]) -> Shape:
+    (x,) = inputs
+    _need(math.prod(options["shape"]) == x.size, "the sizes differ")
+    return options["shape"]
+
+
+def _slice(op: Op, inputs: Sequence[Tensor], options: Mapping[str, Any]) -> Shape:
+    (x,) = inputs
+    for extent, begin, size, step in zip(x.shape, options["begin"], options["size"], options["step"], strict=True):
+        _need(begin >= 0 and size > 0 and step > 0 and begin + (size - 1) * step < extent, "the slice is out of range")
+    return options["size"]
+
+
+def _transpose(op: Op, inputs: Sequence[Tensor], options: Mapping[str, Any]) -> Shape:
+    (x,) = inputs
+    _need(sorted(options["perm"]) == list(range(x.rank)), "that is no permutation")
+    return tuple(x.shape[axis] for axis in options["perm"])
+
+
+_SHAPE_RULES: dict[Op, Callable[[Op, Sequence[Tensor], Mapping[str, Any]], Shape]] = {
+    **dict.fromkeys(WINDOWED, _windowed),
+    **dict.fromkeys(BINARY, _binary),
+    **dict.fromkeys(UNARY | {Op.SOFTMAX}, _unary),
+    **dict.fromkeys(REDUCTIONS | {Op.ARG_MAX}, _reduction),
+    **dict.fromkeys(RESIZES, _resize),
+    Op.TRANSPOSE_CONV: _transpose_conv,
+    Op.FULLY_CONNECTED: lambda op, inputs, _: (*inputs[0].shape[:-1], _output_channels(op, inputs)),
+    Op.BATCH_MATMUL: _batch_matmul,
+    Op.CONCATENATION: _concatenation,
+    Op.GATHER: _gather,
+    Op.MIRROR_PAD: _pad,
+    Op.PAD: _pad,
+    Op.RESHAPE: _reshape,
+    Op.SLICE: _slice,
+    Op.TRANSPOSE: _transpose,
+}

@@ -1,0 +1,26 @@
+"""Checks that a graph is well formed."""
+
+from ..errors import GraphError
+from .graph import Graph
+from .ops import MOVES, Op, output_shape
+
+
+def verify(graph: Graph) -> None:
+    defined = set(graph.inputs)
+    for index, node in enumerate(graph.nodes):
+        where = f"operator {index} ({node.op})"
+        if not defined.issuperset(node.activations):
+            raise GraphError(f"{where} reads a tensor before it is written")
+        if node.output in defined or node.output.is_constant:
+            raise GraphError(f"{where} writes a tensor that already has a value")
+        shape = output_shape(node.op, node.inputs, node.options)
+        if shape != node.output.shape:
+            raise GraphError(f"{where} gives shape {shape}, not {node.output.shape}")
+        moved = node.inputs[:1] if node.op is Op.GATHER else node.inputs
+        if node.op in MOVES and any(
+            (t.dtype, t.quantization) != (node.output.dtype, node.output.quantization) for t in moved
+        ):
+            raise GraphError(f"{where} only moves values, yet its input and output are quantized differently")
+        defined.add(node.output)
+    if not defined.issuperset(graph.outputs):
+        raise GraphError("an output is never written")

@@ -1,0 +1,18 @@
+"""The chips, as data."""
+
+from ..errors import OptionError
+from .ethos_u import IMX93
+from .limits import Limit
+from .neutron import IMXRT700, MCXN94X
+from .target import Evidence, Support, Target
+
+__all__ = ["DEFAULT_TARGET", "TARGETS", "Evidence", "Limit", "Support", "Target", "get_target"]
+
+TARGETS = {target.name: target for target in (IMXRT700, MCXN94X, IMX93)}
+DEFAULT_TARGET = IMXRT700.name
+
+
+def get_target(name: str) -> Target:
+    if name not in TARGETS:
+        raise OptionError(f"There is no target {name!r}. Choose one of {', '.join(TARGETS)}.")
+    return TARGETS[name]

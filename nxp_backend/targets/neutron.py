@@ -1,0 +1,104 @@
+"""The Neutron-C chips. Limits are those that ExecuTorch's in-tree backend checks for SDK 3.2, and NXP's operator list."""
+
+import math
+from dataclasses import replace
+
+from ..ir import Node, Op, Padding
+from .limits import SAME_QUANTIZATION, Limit, at_most, input_shapes, largest_stride, limit, resize_factors
+from .target import Evidence, Support, Target
+
+ZERO_POINTS_OF_ZERO = limit(
+    "zero points of 0",
+    lambda node: [t.q.zero_point for t in node.inputs],
+    lambda node: not any(t.q.zero_point for t in node.inputs),
+)
+_ONE_SIDED_BROADCAST = limit(
+    "one input as large as the output", input_shapes, lambda node: node.output.size in [t.size for t in node.inputs]
+)
+_RESIZE_FACTORS = limit("factors of 1, 2, 4 or 8", resize_factors, lambda node: {*resize_factors(node)} <= {1, 2, 4, 8})
+_STRIDE = at_most("a stride", 4096, largest_stride)
+
+
+def _input_rank(rank: int) -> Limit:
+    return limit(f"inputs of rank {rank}", input_shapes, lambda node: all(t.rank == rank for t in node.activations))
+
+
+def _operators(macs_per_pipe: int) -> dict[Op, Support]:
+    def filter_size(node: Node) -> int:
+        channels = math.ceil(node.inputs[0].shape[3] / macs_per_pipe) * macs_per_pipe
+        return math.prod(node.inputs[1].shape[1:3]) * channels
+
+    weights = (
+        at_most("a kernel", 4096, lambda node: max(node.inputs[1].shape[1:3])),
+        at_most(f"a kernel area times input channels (rounded up to {macs_per_pipe})", 65535, filter_size),
+    )
+    convolution = Support((*weights, _STRIDE, at_most("a dilation", 4096, lambda node: max(node["dilation"]))))
+    stride_within_kernel = limit(
+        "a stride no larger than the kernel",
+        lambda node: node["stride"],
+        lambda node: all(stride <= kernel for stride, kernel in zip(node["stride"], node.inputs[1].shape[1:3])),
+    )
+    softmax = (
+        at_most("a last axis", 2040, lambda node: node.output.shape[-1]),
+        at_most("a row count", 4096, lambda node: math.prod(node.output.shape[:-1])),
+        at_most("a size", 524288, lambda node: node.output.size),
+        limit("a beta of 1", lambda node: node["beta"], lambda node: node["beta"] == 1),
+    )
+    padded_stride = at_most(
+        "a stride, when it pads,", 32, lambda node: largest_stride(node) if node["padding"] is Padding.SAME else 1
+    )
+    unlimited = "ABS ARG_MAX CONCATENATION EXP GATHER HARD_SWISH LEAKY_RELU LOG LOGISTIC PAD RELU RELU6 RESHAPE RSQRT"
+    return {
+        **dict.fromkeys([*map(Op, unlimited.split()), Op.SLICE, Op.TANH, Op.TRANSPOSE], Support()),
+        **dict.fromkeys([Op.ADD, Op.SUB, Op.MUL, Op.PRELU, Op.MAXIMUM, Op.MINIMUM], Support((_ONE_SIDED_BROADCAST,))),
+        **dict.fromkeys([Op.MEAN, Op.SUM], Support((SAME_QUANTIZATION,))),
+        **dict.fromkeys([Op.REDUCE_MAX, Op.REDUCE_MIN], Support()),
+        Op.CONV_2D: convolution,
+        Op.DEPTHWISE_CONV_2D: convolution,
+        Op.TRANSPOSE_CONV: Support((*weights, at_most("a stride", 2, largest_stride), stride_within_kernel)),
+        Op.FULLY_CONNECTED: Support((_input_rank(2),)),
+        Op.BATCH_MATMUL: Support((_input_rank(3), ZERO_POINTS_OF_ZERO)),
+        Op.AVERAGE_POOL_2D: Support((_STRIDE, at_most("a kernel", 4096, lambda node: max(node["kernel"])))),
+        Op.MAX_POOL_2D: Support((_STRIDE, padded_stride)),
+        Op.SOFTMAX: Support(softmax),
+        Op.MIRROR_PAD: Support(
+            (limit("reflect mode", lambda _: "symmetric mode", lambda node: not node["symmetric"]),)
+        ),
+        Op.RESIZE_BILINEAR: Support((_RESIZE_FACTORS,)),
+        Op.RESIZE_NEAREST_NEIGHBOR: Support((_RESIZE_FACTORS,)),
+        Op.QUANTIZE: Support(evidence=Evidence.ASSUMED),
+    }
+
+
+def _with_int16(operators: dict[Op, Support], names: str) -> dict[Op, Support]:
+    return operators | {op: replace(operators[op], int16=True) for op in map(Op, names.split())}
+
+
+# NXP's list leaves these out for the MCX N, and only the RT700 is known to run them.
+_UNLISTED = "EXP HARD_SWISH LOG MEAN MINIMUM REDUCE_MIN RESIZE_BILINEAR RSQRT SUM"
+
+IMXRT700 = Target(
+    name="imxrt700",
+    chip="i.MX RT700",
+    npu="Neutron N3-64",
+    operators=_with_int16(
+        _operators(macs_per_pipe=8),
+        "ADD SUB MUL BATCH_MATMUL CONCATENATION CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV FULLY_CONNECTED PRELU SLICE",
+    ),
+    macs_per_cycle=64,
+    clock_hz=324_000_000,
+    sram_bytes=7680 * 1024,
+)
+MCXN94X = Target(
+    name="mcxn94x",
+    chip="MCX N94x",
+    npu="Neutron N1-16",
+    operators={
+        op: replace(support, evidence=Evidence.ASSUMED) if op in _UNLISTED.split() else support
+        for op, support in _with_int16(_operators(macs_per_pipe=4), "DEPTHWISE_CONV_2D").items()
+    },
+    macs_per_cycle=16,
+    clock_hz=150_000_000,
+    sram_bytes=512 * 1024,
+    flash_bytes=2048 * 1024,
+)
