@@ -18,7 +18,7 @@ Pair = tuple[int, int]
 
 class _Named(StrEnum):
     @staticmethod
-    def _generate_next_value_(name: str, *_: Any) -> str:  # type: ignore[override]
+    def _generate_next_value_(name: str, *_: Any) -> str:
         return name
 
 
@@ -94,7 +94,23 @@ POOLS = frozenset({Op.AVERAGE_POOL_2D, Op.MAX_POOL_2D})
 WINDOWED = POOLS | {Op.CONV_2D, Op.DEPTHWISE_CONV_2D}
 BINARY = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.MAXIMUM, Op.MINIMUM, Op.PRELU, Op.SQUARED_DIFFERENCE})
 UNARY = frozenset(
-    map(Op, ["ABS", "DEQUANTIZE", "EXP", "HARD_SWISH", "LEAKY_RELU", "LOG", "LOGISTIC", "QUANTIZE", "RELU", "RELU6", "RSQRT", "TANH"])
+    map(
+        Op,
+        [
+            "ABS",
+            "DEQUANTIZE",
+            "EXP",
+            "HARD_SWISH",
+            "LEAKY_RELU",
+            "LOG",
+            "LOGISTIC",
+            "QUANTIZE",
+            "RELU",
+            "RELU6",
+            "RSQRT",
+            "TANH",
+        ],
+    )
 )
 REDUCTIONS = frozenset({Op.MEAN, Op.SUM, Op.REDUCE_MAX, Op.REDUCE_MIN})
 RESIZES = frozenset({Op.RESIZE_BILINEAR, Op.RESIZE_NEAREST_NEIGHBOR})

@@ -1,4 +1,4 @@
-"""The Neutron-C chips. Limits are those that ExecuTorch's in-tree backend checks for SDK 3.2, and NXP's operator list."""
+"""The Neutron-C chips, from NXP's operator list and what ExecuTorch's in-tree backend checks for SDK 3.2."""
 
 import math
 from dataclasses import replace
