@@ -1,1 +1,51 @@
 """Put PyTorch models on NXP's embedded NPUs, and check them on the host."""
+
+from importlib import import_module
+from typing import Any
+
+from .errors import (
+    BudgetError,
+    DataError,
+    FidelityError,
+    FileFormatError,
+    ModelError,
+    NxpError,
+    OptionError,
+    ToolError,
+    ValidationError,
+)
+
+# Loaded on first use, because importing torch takes seconds and the simulator does not need it.
+_HOMES = {
+    "CleanupPass": "partitioner",
+    "CompiledModel": "compiled",
+    "NxpPartitioner": "partitioner",
+    "NxpQuantizer": "quantizer",
+    "Simulator": "simulator",
+    "compile": "compiler",
+    "load": "runtime",
+    "quantize": "quantizer",
+}
+
+__all__ = [
+    "BudgetError",
+    "DataError",
+    "FidelityError",
+    "FileFormatError",
+    "ModelError",
+    "NxpError",
+    "OptionError",
+    "ToolError",
+    "ValidationError",
+]
+__all__ += list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
