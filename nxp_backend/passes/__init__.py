@@ -1,0 +1,42 @@
+"""Rewrites that make a graph smaller and faster, and leave every output bit as it was."""
+
+from ..ir import Graph, verify
+from ..targets import Target
+from . import fusion, layout, slices
+from .editor import Editor
+
+__all__ = ["optimize"]
+
+# Of the rules for one operator, the earlier is tried first.
+SIMPLIFY = (
+    layout.merge_reshapes,
+    layout.merge_transposes,
+    slices.merge_slices,
+    slices.slice_of_concatenation,
+    slices.slice_of_pad,
+    slices.slice_through_reshape,
+    slices.join_neighbouring_slices,
+    slices.flatten_concatenations,
+    slices.merge_pads,
+    fusion.fuse_activation,
+    fusion.fuse_pad,
+    layout.sink_layout_move,
+    layout.reduce_before_transposing,
+)
+STAGES = (
+    SIMPLIFY,
+    # Regions are weighed only once the moves on their edges have been merged.
+    (*SIMPLIFY, layout.relayout_region),
+    # Last, because the rules above see more in one wide concatenation.
+    (slices.split_wide_concatenation,),
+)
+
+
+def optimize(graph: Graph, target: Target) -> Graph:
+    """A graph with the same inputs and outputs. Every node that is new in it runs on `target`."""
+    editor = Editor(graph, target)
+    for rules in STAGES:
+        editor.run(rules)
+    optimized = editor.graph()
+    verify(optimized)
+    return optimized

@@ -1,0 +1,199 @@
+"""The one driver: it owns traversal, rewiring, dead nodes, common subexpressions and the fixed point."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..errors import GraphError, UnsupportedError
+from ..ir import Builder, Graph, Node, Op, Tensor
+from ..targets import Target
+
+# What stands in for the output of the node that a rule looked at, or for each of several tensors.
+Replacement = Tensor | Mapping[Tensor, Tensor] | None
+
+_REWRITES_PER_NODE = 200
+
+
+@dataclass(frozen=True)
+class Rule:
+    ops: frozenset[Op]
+    apply: Callable[[Editor, Node], Replacement]
+
+    @property
+    def name(self) -> str:
+        return self.apply.__name__
+
+
+def rewrite(*ops: Op) -> Callable[[Callable[[Editor, Node], Replacement]], Rule]:
+    """Makes a rule of a function that builds a replacement for a node of one of `ops`, or gives None."""
+    return lambda function: Rule(frozenset(ops), function)
+
+
+class Editor(Builder):
+    """A graph under change. Rules query it, and build on it: their nodes join the graph only if all goes well."""
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        super().__init__(self._refuse)
+        self.target = target
+        self.settled: set[Hashable] = set()  # what a costly rule has turned down in this sweep
+        self._graph = graph
+        self._outputs = list(graph.outputs)
+        self._is_output = set(graph.outputs)
+        self._producer: dict[Tensor, Node] = {}
+        self._readers: dict[Tensor, dict[Tensor, None]] = defaultdict(dict)  # by the readers' outputs
+        self._position: dict[Tensor, int] = {}
+        self._queue: deque[Tensor] = deque()
+        self._queued: set[Tensor] = set()
+        for position, node in enumerate(graph.nodes):
+            self._link(node)
+            self._position[node.output] = position
+        self._prune(node.output for node in graph.nodes)
+
+    def producer(self, tensor: Tensor, *ops: Op) -> Node | None:
+        """The node that writes `tensor`, provided that it is one of `ops` if any are given."""
+        node = self._producer.get(tensor)
+        return node if node and (not ops or node.op in ops) else None
+
+    def private_producer(self, tensor: Tensor, *ops: Op) -> Node | None:
+        """Like `producer`, for a tensor that only one node reads."""
+        return self.producer(tensor, *ops) if self.is_private(tensor) else None
+
+    def readers(self, tensor: Tensor) -> list[Node]:
+        return [self._producer[output] for output in self._readers[tensor]]
+
+    def is_output(self, tensor: Tensor) -> bool:
+        return tensor in self._is_output
+
+    def is_private(self, tensor: Tensor) -> bool:
+        return len(self._readers[tensor]) == 1 and tensor not in self._is_output
+
+    def like(self, node: Node, *inputs: Tensor, **options: Any) -> Tensor:
+        """The operator of `node`, with its origin and output quantization, on other inputs or with other options."""
+        outer, self.origin = self.origin, node.origin
+        output = self.emit(node.op, *inputs, quantization=node.output.quantization, **{**node.options, **options})
+        self.origin = outer
+        return output
+
+    def in_order(self, nodes: Iterable[Node]) -> list[Node]:
+        """Writers before readers, and otherwise as near to the first order as can be."""
+        waiting = {node.output: node for node in nodes}
+        stack = sorted(waiting, key=self._position.__getitem__)[::-1]
+        ordered = []
+        while stack:
+            node = waiting.get(stack[-1])
+            if node and (missing := [tensor for tensor in node.inputs if tensor in waiting]):
+                stack.extend(reversed(missing))
+            elif waiting.pop(stack.pop(), None) and node:
+                ordered.append(node)
+        return ordered
+
+    def run(self, rules: Sequence[Rule]) -> None:
+        """Applies the rules, the earlier ones first, until none applies."""
+        by_op = {op: [rule for rule in rules if op in rule.ops] for op in Op}
+        allowance = _REWRITES_PER_NODE * (len(self._graph.nodes) + 1)
+        changed = True
+        while changed:
+            changed = False
+            self.settled.clear()
+            computed: dict[Hashable, list[Node]] = defaultdict(list)
+            self._visit(node.output for node in self.in_order(self._producer.values()))
+            while self._queue:
+                self._queued.remove(tensor := self._queue.popleft())
+                if (node := self._producer.get(tensor)) is None:
+                    continue
+                if twin := self._twin(node, computed[_signature(node)]):
+                    self._redirect(tensor, twin.output)
+                    changed = True
+                elif rule := next((rule for rule in by_op[node.op] if self._attempt(rule, node)), None):
+                    changed = True
+                    if (allowance := allowance - 1) < 0:
+                        raise GraphError(f"the rewrite {rule.name} never comes to rest")
+
+    def graph(self) -> Graph:
+        builder = Builder()
+        builder.inputs, builder.nodes = list(self._graph.inputs), self.in_order(self._producer.values())
+        return builder.finish(*self._outputs, names=[tensor.name for tensor in self._graph.outputs])
+
+    def _refuse(self, node: Node) -> str | None:
+        return self.target.refusal(node) if node.activations else "it reads only constants"
+
+    def _twin(self, node: Node, alike: list[Node]) -> Node | None:
+        """Another node that computes the same. If there is none, `node` joins `alike`."""
+        alike[:] = [other for other in alike if other is not node and self._producer.get(other.output) is other]
+        for other in alike:
+            if all(a is b or np.array_equal(a.data, b.data) for a, b in zip(node.inputs, other.inputs)):  # type: ignore[arg-type]
+                return other
+        alike.append(node)
+        return None
+
+    def _attempt(self, rule: Rule, node: Node) -> bool:
+        self.nodes, self.origin = [], node.origin
+        try:
+            result = rule.apply(self, node)
+        except UnsupportedError:
+            return False
+        except GraphError as error:
+            raise GraphError(f"the rewrite {rule.name} broke {node.op}: {error}") from error
+        if result is None:
+            return False
+        changes = {node.output: result} if isinstance(result, Tensor) else result
+        if any(new.is_constant for new in changes.values()):
+            return False
+        for old, new in changes.items():
+            if (old.shape, old.dtype, old.quantization) != (new.shape, new.dtype, new.quantization):
+                raise GraphError(f"the rewrite {rule.name} changed the shape or quantization of a tensor")
+        for made in self.nodes:
+            self._link(made)
+            self._position[made.output] = self._position[node.output]
+        fresh = [made.output for made in self.nodes]
+        self._visit(fresh)
+        for old, new in changes.items():
+            self._rewire(old, new)
+        self._prune([*changes, *fresh])
+        return True
+
+    def _redirect(self, old: Tensor, new: Tensor) -> None:
+        self._rewire(old, new)
+        self._prune([old])
+
+    def _rewire(self, old: Tensor, new: Tensor) -> None:
+        for reader in self.readers(old):
+            self._link(replace(reader, inputs=tuple(new if tensor is old else tensor for tensor in reader.inputs)))
+            self._visit([reader.output])
+        del self._readers[old]
+        if old in self._is_output:
+            self._outputs = [new if tensor is old else tensor for tensor in self._outputs]
+            self._is_output = set(self._outputs)
+
+    def _link(self, node: Node) -> None:
+        self._producer[node.output] = node
+        for tensor in node.activations:
+            self._readers[tensor][node.output] = None
+
+    def _prune(self, suspects: Iterable[Tensor]) -> None:
+        stack = list(suspects)
+        while stack:
+            tensor = stack.pop()
+            if self.is_private(tensor):  # which many rules wait for
+                self._visit(self._readers[tensor])
+            elif not self._readers[tensor] and tensor not in self._is_output and tensor in self._producer:
+                for source in self._producer.pop(tensor).activations:
+                    self._readers[source].pop(tensor, None)
+                    stack.append(source)
+
+    def _visit(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if tensor not in self._queued:
+                self._queued.add(tensor)
+                self._queue.append(tensor)
+
+
+def _signature(node: Node) -> Hashable:
+    """Equal for nodes that compute the same. Constants count only by their first values, to keep this cheap."""
+    inputs = tuple(t if t.data is None else (t.shape, t.quantization, t.data.flat[:8].tobytes()) for t in node.inputs)
+    return node.op, inputs, node.output.quantization, frozenset(node.options.items())
