@@ -1,6 +1,7 @@
 """Checks that a graph is well formed."""
 
 from ..errors import GraphError
+from .accessor import Arena
 from .graph import Graph
 from .ops import MOVES, Op, output_shape
 
@@ -24,3 +25,11 @@ def verify(graph: Graph) -> None:
         defined.add(node.output)
     if not defined.issuperset(graph.outputs):
         raise GraphError("an output is never written")
+
+
+def verify_bounds(arena: Arena) -> None:
+    """Checks that every element of every tensor lies in the arena, aligned to its size."""
+    for view in arena.accessors.values():
+        steps = (view.offset, *view.strides)
+        if min(steps) < 0 or view.end > arena.size or any(step % view.itemsize for step in steps):
+            raise GraphError(f"{view} is misaligned or outside the arena of {arena.size} bytes")

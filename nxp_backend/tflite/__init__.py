@@ -1,0 +1,7 @@
+"""The payload: a TFLite flatbuffer with our memory plans in its metadata. See docs/format.md."""
+
+from .metadata import FORMAT_VERSION
+from .reader import Model, read
+from .writer import without_plans, write
+
+__all__ = ["FORMAT_VERSION", "Model", "read", "without_plans", "write"]

@@ -1,0 +1,230 @@
+"""Turns a file's operators into nodes: those that we write, and the spellings that other converters use."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ai_edge_litert import schema_py_generated as schema
+
+from ..errors import GraphError
+from ..ir import Activation, Node, Op, Origin, Shape, Tensor, output_shape
+from ..ir.ops import REDUCTIONS
+from .vocabulary import FIELDS, SPELLINGS
+
+_MAX_OPERAND = 64
+
+
+@dataclass
+class Operator:
+    """An operator as the file has it, and the nodes that it becomes."""
+
+    name: str
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    table_name: str
+    raw_table: Any
+    origin: Origin
+    nodes: list[Node] = field(default_factory=list)
+
+    @property
+    def x(self) -> Tensor:
+        return self.inputs[0]
+
+    @property
+    def output(self) -> Tensor:
+        if len(self.outputs) != 1:
+            raise GraphError(f"has {len(self.outputs)} outputs")
+        return self.outputs[0]
+
+    def table(self, name: str) -> Any:
+        """The options table, or its defaults where the file has none."""
+        kind = getattr(schema, f"{name}T")
+        if self.raw_table is None or self.table_name != name:
+            return kind()
+        return kind.InitFromBuf(self.raw_table.Bytes, self.raw_table.Pos)
+
+    def integers(self, position: int) -> Any:
+        """A small constant input: a tuple, or a tuple of pairs."""
+        data = self.inputs[position].data if position < len(self.inputs) else None
+        if data is None or data.dtype.kind != "i" or data.size > _MAX_OPERAND:
+            raise GraphError(f"needs a short integer constant as input {position}")
+        return tuple(map(tuple, data.tolist())) if data.ndim == 2 else tuple(data.ravel().tolist())
+
+    def emit(self, op: Op, inputs: Sequence[Tensor], output: Tensor | None = None, **options: Any) -> Tensor:
+        """Without `output`, the node writes a new tensor that is quantized like its input."""
+        output = output or replace(inputs[0], shape=output_shape(op, inputs, options), data=None, name="")
+        self.nodes.append(Node(op, tuple(inputs), output, options, self.origin))
+        return output
+
+    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
+        return x if x.shape == shape else self.emit(Op.RESHAPE, [x], shape=shape)
+
+    def emit_reshaped(self, op: Op, inputs: Sequence[Tensor], output: Tensor, **options: Any) -> None:
+        """For an operator that may give its result another shape than the IR's does."""
+        shape = output_shape(op, inputs, options)
+        if shape == output.shape:
+            self.emit(op, inputs, output, **options)
+        else:
+            inner = self.emit(op, inputs, replace(output, shape=shape, name=""), **options)
+            self.emit(Op.RESHAPE, [inner], output, shape=output.shape)
+
+
+def decode(operator: Operator) -> list[Node]:
+    if operator.name not in _DECODERS:
+        raise GraphError("is not supported")
+    if not operator.inputs:
+        raise GraphError("has no inputs")
+    _DECODERS[operator.name](operator)
+    return operator.nodes
+
+
+def _axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise GraphError(f"has axis {axis} at rank {rank}")
+    return axis % rank
+
+
+def _options(o: Operator, op: Op) -> dict[str, Any]:
+    spelling = SPELLINGS[op]
+    table = o.table(spelling.table) if spelling.fields else None
+    options = {name: FIELDS[name].load(table) for name in spelling.fields}
+    return options | {name: o.integers(1 + position) for position, name in enumerate(spelling.operands)}
+
+
+def _plain(o: Operator) -> None:
+    op = Op(o.name)
+    o.emit(op, o.inputs[:1] if SPELLINGS[op].operands else o.inputs, o.output, **_options(o, op))
+
+
+def _transpose_conv(o: Operator) -> None:
+    _, weights, x, *bias = o.inputs
+    o.emit(Op.TRANSPOSE_CONV, [x, weights, *bias], o.output, size=o.output.shape[1:3], **_options(o, Op.TRANSPOSE_CONV))
+
+
+def _fully_connected(o: Operator) -> None:
+    if o.table("FullyConnectedOptions").weightsFormat:
+        raise GraphError("has shuffled weights")
+    x, weights, *bias = o.inputs
+    if x.shape[-1] != weights.shape[-1]:
+        x = o.reshape(x, (x.size // weights.shape[-1], weights.shape[-1]))
+    o.emit_reshaped(Op.FULLY_CONNECTED, [x, weights, *bias], o.output, **_options(o, Op.FULLY_CONNECTED))
+
+
+def _reduction(o: Operator) -> None:
+    options = _options(o, Op(o.name))
+    options["axes"] = tuple(sorted({_axis(axis, o.x.rank) for axis in options["axes"]}))
+    o.emit_reshaped(Op(o.name), [o.x], o.output, **options)
+
+
+def _arg_max(o: Operator) -> None:
+    (axis,) = o.integers(1)
+    o.emit_reshaped(Op.ARG_MAX, [o.x], o.output, axis=_axis(axis, o.x.rank))
+
+
+def _concatenation(o: Operator) -> None:
+    table = o.table("ConcatenationOptions")
+    if FIELDS["activation"].load(table) is not Activation.NONE:
+        raise GraphError("has a fused activation")
+    o.emit(Op.CONCATENATION, o.inputs, o.output, axis=_axis(table.axis, o.output.rank))
+
+
+def _pack(o: Operator) -> None:
+    axis = _axis(o.table("PackOptions").axis, o.output.rank)
+    parts = [o.reshape(t, (*t.shape[:axis], 1, *t.shape[axis:])) for t in o.inputs]
+    o.emit(Op.CONCATENATION, parts, o.output, axis=axis)
+
+
+def _gather(o: Operator) -> None:
+    table = o.table("GatherOptions")
+    if table.batchDims:
+        raise GraphError("has batch dimensions")
+    o.emit(Op.GATHER, o.inputs, o.output, axis=_axis(table.axis, o.x.rank))
+
+
+def _pad(o: Operator) -> None:
+    value = o.x.quantization.zero_point if o.x.quantization else 0
+    if len(o.inputs) > 2:
+        (value,) = o.integers(2)
+    o.emit(Op.PAD, [o.x], o.output, pads=o.integers(1), value=value)
+
+
+def _reshape(o: Operator) -> None:
+    o.emit(Op.RESHAPE, [o.x], o.output, shape=o.output.shape)
+
+
+def _transpose(o: Operator) -> None:
+    o.emit(Op.TRANSPOSE, [o.x], o.output, perm=tuple(_axis(axis, o.x.rank) for axis in o.integers(1)))
+
+
+def _slice(o: Operator) -> None:
+    begin = o.integers(1)
+    size = tuple(whole - first if n == -1 else n for whole, first, n in zip(o.x.shape, begin, o.integers(2)))
+    o.emit(Op.SLICE, [o.x], o.output, begin=begin, size=size, step=(1,) * o.x.rank)
+
+
+def _strided_slice(o: Operator) -> None:
+    table = o.table("StridedSliceOptions")
+    if table.ellipsisMask or table.newAxisMask or table.offset:
+        raise GraphError("has an ellipsis, a new axis or relative ends")
+    ranges = [range(size) for size in o.x.shape]
+    for axis, (begin, end, step) in enumerate(zip(o.integers(1), o.integers(2), o.integers(3), strict=True)):
+        if step <= 0:
+            raise GraphError(f"has step {step}")
+        begin = None if table.beginMask >> axis & 1 else begin
+        if table.shrinkAxisMask >> axis & 1:
+            ranges[axis] = ranges[axis][begin:][:1]
+        else:
+            ranges[axis] = ranges[axis][begin : None if table.endMask >> axis & 1 else end : step]
+    begin, size, step = zip(*((r.start, len(r), r.step) for r in ranges))
+    o.emit_reshaped(Op.SLICE, [o.x], o.output, begin=begin, size=size, step=step)
+
+
+def _cut(o: Operator, x: Tensor, axis: int, sizes: Sequence[int]) -> None:
+    begin = [0] * x.rank
+    for output, length in zip(o.outputs, sizes):
+        size = (*x.shape[:axis], length, *x.shape[axis + 1 :])
+        o.emit_reshaped(Op.SLICE, [x], output, begin=tuple(begin), size=size, step=(1,) * x.rank)
+        begin[axis] += length
+
+
+def _split(o: Operator) -> None:
+    x, (axis,) = (o.inputs[1], o.integers(0)) if o.name == "SPLIT" else (o.x, o.integers(2))
+    axis = _axis(axis, x.rank)
+    _cut(o, x, axis, [output.shape[axis] for output in o.outputs])
+
+
+def _unpack(o: Operator) -> None:
+    _cut(o, o.x, _axis(o.table("UnpackOptions").axis, o.x.rank), [1] * len(o.outputs))
+
+
+def _move_blocks(o: Operator) -> None:
+    """SPACE_TO_DEPTH and DEPTH_TO_SPACE are the same transpose of different views."""
+    gathers = o.name == "SPACE_TO_DEPTH"
+    block = o.table("SpaceToDepthOptions" if gathers else "DepthToSpaceOptions").blockSize
+    *rows, width, depth = (o.output if gathers else o.x).shape
+    if block < 1:
+        raise GraphError(f"has block size {block}")
+    middle = (block, width) if gathers else (width, block)
+    blocks = o.reshape(o.x, (math.prod(rows), *middle, depth // block))
+    o.emit_reshaped(Op.TRANSPOSE, [blocks], o.output, perm=(0, 2, 1, 3))
+
+
+_DECODERS: dict[str, Callable[[Operator], None]] = {
+    **dict.fromkeys(Op, _plain),
+    **dict.fromkeys(REDUCTIONS, _reduction),
+    **dict.fromkeys([Op.RESHAPE, "SQUEEZE", "EXPAND_DIMS"], _reshape),
+    **dict.fromkeys([Op.PAD, "PADV2"], _pad),
+    **dict.fromkeys(["SPLIT", "SPLIT_V"], _split),
+    **dict.fromkeys(["SPACE_TO_DEPTH", "DEPTH_TO_SPACE"], _move_blocks),
+    Op.ARG_MAX: _arg_max,
+    Op.CONCATENATION: _concatenation,
+    Op.FULLY_CONNECTED: _fully_connected,
+    Op.GATHER: _gather,
+    Op.SLICE: _slice,
+    Op.TRANSPOSE: _transpose,
+    Op.TRANSPOSE_CONV: _transpose_conv,
+    "PACK": _pack,
+    "STRIDED_SLICE": _strided_slice,
+    "UNPACK": _unpack,
+}

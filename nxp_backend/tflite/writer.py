@@ -1,0 +1,242 @@
+"""Writes a graph as a TFLite flatbuffer. Whatever is equal is stored once: buffers, tensors, vectors and tables."""
+
+import hashlib
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from ..ir import Activation, Arena, Graph, Node, Op, Origin, Quantization, Tensor
+from ..ir.ops import WEIGHTED
+from . import metadata
+from .reader import root_of
+from .vocabulary import FIELDS, IDENTIFIER, SCHEMA_VERSION, SPELLINGS, TENSOR_TYPES
+
+_NO_TENSOR = -1
+_LAST_SHORT_CODE = schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES
+# The versions that added a fifth axis.
+_RANK_5_VERSIONS = {"PAD": 4, "PADV2": 4, "SLICE": 5, "STRIDED_SLICE": 4, "TRANSPOSE": 4}
+
+
+def write(graph: Graph, offline: Arena | None = None, strided: Arena | None = None) -> bytes:
+    """Operator i of the file is node i of the graph. Inputs and outputs keep their order and names."""
+    return _Writer(graph).finish(offline, strided)
+
+
+def without_plans(data: bytes) -> bytes:
+    """The same file with its memory plans unlisted. A vendor's compiler would copy them to where they no longer fit."""
+    model = root_of(data)
+    entries = [model.Metadata(index) for index in range(model.MetadataLength())]
+    kept = [entry._tab.Pos for entry in entries if entry.Name().decode() not in (metadata.OFFLINE, metadata.STRIDED)]
+    if len(kept) == len(entries):
+        return bytes(data)
+    # Shortening the vector in place keeps every other byte, and so the weights' alignment, as it is.
+    start = model._tab.Vector(model._tab.Offset(16))
+    words = np.array([len(kept), *(position - start - 4 * index for index, position in enumerate(kept))], "<u4")
+    return b"".join([data[: start - 4], words.tobytes(), data[start - 4 + words.nbytes :]])
+
+
+@dataclass
+class _Operator:
+    """A node as the file has it."""
+
+    name: str
+    version: int
+    inputs: list[Tensor | None]
+    table: str
+    options: Any
+
+
+def _integers(values: Any, dtype: Any = np.int32, quantization: Quantization | None = None) -> Tensor:
+    data = np.array(values, dtype)
+    return Tensor(data.shape, data.dtype, quantization, data)
+
+
+def _bias(node: Node) -> Tensor | None:
+    x, weights, *given = node.inputs
+    scales = Quantization.of(np.float32(x.q.scale) * np.array(weights.q.scales, np.float32))
+    if given:
+        return Tensor(given[0].shape, given[0].dtype, scales, given[0].data)
+    if node.op is Op.FULLY_CONNECTED:
+        return None
+    # LiteRT's convolutions insist on a bias.
+    return _integers(np.zeros(node.output.shape[-1]), np.int64 if x.dtype == np.int16 else np.int32, scales)
+
+
+def _spell(node: Node) -> _Operator:
+    spelling, x = SPELLINGS[node.op], node.inputs[0]
+    wide = np.int16 in (x.dtype, node.output.dtype)
+    options = getattr(schema, f"{spelling.table}T")() if spelling.table else None
+    for name in spelling.fields:
+        FIELDS[name].store(options, node[name])
+    inputs: list[Tensor | None] = [*node.inputs, *(_integers(node[name]) for name in spelling.operands)]
+    if node.op in WEIGHTED:
+        inputs[2:] = [_bias(node)]
+    spelled = _Operator(node.op, spelling.int16 if wide else spelling.int8, inputs, spelling.table, options)
+
+    match node.op:
+        case Op.DEPTHWISE_CONV_2D:
+            spelled.options.depthMultiplier = node.output.shape[3] // x.shape[3]
+        case Op.TRANSPOSE_CONV:
+            inputs[:2] = _integers(node.output.shape), node.inputs[1], x
+            spelled.version += node["activation"] is not Activation.NONE
+        case Op.FULLY_CONNECTED:
+            spelled.options.keepNumDims = x.rank != 2
+            spelled.version = max(spelled.version, 5 * (x.rank != 2), 6 * (inputs[2] is None))
+        case Op.ADD | Op.SUB if wide:
+            spelled.options.potScaleInt16 = False
+        case Op.ARG_MAX:
+            spelled.options.outputType = TENSOR_TYPES[node.output.dtype]
+        case Op.RESHAPE:
+            # As an option, the shape takes no tensor, and so none of TFLite Micro's arena.
+            spelled.options.newShape = list(node.output.shape)
+        case Op.PAD if node["value"] != (x.quantization.zero_point if x.quantization else 0):
+            spelled.name = "PADV2"
+            inputs.append(_integers([node["value"]], x.dtype, x.quantization))
+        case Op.SLICE if max(node["step"], default=1) > 1:
+            end = [
+                begin + (size - 1) * step + 1 for begin, size, step in zip(node["begin"], node["size"], node["step"])
+            ]
+            inputs[2:] = _integers(end), _integers(node["step"])
+            spelled = _Operator("STRIDED_SLICE", 2, inputs, "StridedSliceOptions", schema.StridedSliceOptionsT())
+    if node.output.rank > 4:
+        broadcasts = node.op in (Op.SUB, Op.MAXIMUM, Op.MINIMUM) and x.shape != node.inputs[1].shape
+        spelled.version = max(spelled.version, _RANK_5_VERSIONS.get(spelled.name, 1), 3 * broadcasts)
+    return spelled
+
+
+class _Writer:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.builder = flatbuffers.Builder(sum(t.nbytes for t in graph.tensors if t.is_constant) + (1 << 16))
+        self.shared: dict[Hashable, int] = {}
+        self.buffers = [self.table("Buffer")]  # Buffer 0 is the empty one that activations name.
+        self.tensors: list[int] = []
+        self.activations: dict[Tensor, int] = {}
+        self.versions: dict[str, int] = {}
+
+    def once(self, key: Hashable, build: Callable[[], int]) -> int:
+        if key not in self.shared:
+            self.shared[key] = build()
+        return self.shared[key]
+
+    def table(self, kind: str, **fields: Any) -> int:
+        getattr(schema, f"{kind}Start")(self.builder)
+        for name, value in fields.items():
+            if value is not None:
+                getattr(schema, f"{kind}Add{name}")(self.builder, value)
+        return self.builder.EndObject()
+
+    def vector(self, values: Sequence[float], dtype: str = "<i4") -> int:
+        return self.once((dtype, tuple(values)), lambda: self.builder.CreateNumpyVector(np.array(values, dtype)))
+
+    def tables(self, offsets: Sequence[int]) -> int:
+        self.builder.StartVector(4, len(offsets), 4)
+        for offset in reversed(offsets):
+            self.builder.PrependUOffsetTRelative(offset)
+        return self.builder.EndVector()
+
+    def buffer(self, data: bytes) -> int:
+        def build() -> int:
+            self.builder.Prep(metadata.ALIGNMENT, len(data))
+            self.buffers.append(self.table("Buffer", Data=self.builder.CreateByteVector(data)))
+            return len(self.buffers) - 1
+
+        return self.once(hashlib.sha256(data).digest(), build)
+
+    def quantization(self, q: Quantization) -> int:
+        return self.once(
+            q,
+            lambda: self.table(
+                "QuantizationParameters",
+                Scale=self.vector(q.scales, "<f4"),
+                ZeroPoint=self.vector((q.zero_point,) * len(q.scales), "<i8"),
+                QuantizedDimension=q.axis,
+            ),
+        )
+
+    def add_tensor(self, tensor: Tensor, buffer: int = 0, name: str = "") -> int:
+        table = self.table(
+            "Tensor",
+            Shape=self.vector(tensor.shape),
+            Buffer=buffer,
+            Name=self.builder.CreateString(name) if name else None,
+            Quantization=self.quantization(tensor.quantization) if tensor.quantization else None,
+            Type=TENSOR_TYPES[tensor.dtype],
+        )
+        self.tensors.append(table)
+        return len(self.tensors) - 1
+
+    def index(self, tensor: Tensor | None) -> int:
+        if tensor is None:
+            return _NO_TENSOR
+        data = tensor.data
+        if data is None:
+            return self.activations[tensor]
+        buffer = self.once(tensor, lambda: self.buffer(data.tobytes()))
+        key = (buffer, tensor.shape, tensor.dtype, tensor.quantization)
+        return self.once(key, lambda: self.add_tensor(tensor, buffer))
+
+    def operator(self, node: Node) -> int:
+        spelled = _spell(node)
+        self.versions[spelled.name] = max(spelled.version, self.versions.get(spelled.name, 1))
+        options = None
+        if spelled.table:
+            options = self.once((spelled.table, str(vars(spelled.options))), lambda: spelled.options.Pack(self.builder))
+        return self.table(
+            "Operator",
+            OpcodeIndex=list(self.versions).index(spelled.name),
+            Inputs=self.vector([self.index(tensor) for tensor in spelled.inputs]),
+            Outputs=self.vector([self.index(node.output)]),
+            BuiltinOptions=options,
+            BuiltinOptionsType=getattr(schema.BuiltinOptions, spelled.table or "NONE"),
+        )
+
+    def operator_code(self, name: str, version: int) -> int:
+        code = getattr(schema.BuiltinOperator, name)
+        short = min(code, _LAST_SHORT_CODE)
+        return self.table("OperatorCode", BuiltinCode=code, Version=version, DeprecatedBuiltinCode=short)
+
+    def subgraph(self) -> int:
+        graph = self.graph
+        for number, tensor in enumerate(graph.inputs):
+            self.activations[tensor] = self.add_tensor(tensor, name=tensor.name or f"input{number}")
+        for number, node in enumerate(graph.nodes):
+            self.activations[node.output] = self.add_tensor(node.output, name=node.output.name or f"t{number}")
+        operators = [self.operator(node) for node in graph.nodes]
+        return self.table(
+            "SubGraph",
+            Inputs=self.vector([self.index(tensor) for tensor in graph.inputs]),
+            Outputs=self.vector([self.index(tensor) for tensor in graph.outputs]),
+            Tensors=self.tables(self.tensors),
+            Operators=self.tables(operators),
+            Name=self.builder.CreateString("main"),
+        )
+
+    def finish(self, offline: Arena | None, strided: Arena | None) -> bytes:
+        subgraph = self.subgraph()
+        entries = {metadata.VERSION: metadata.encode_version()}
+        if offline is not None:
+            entries[metadata.OFFLINE] = metadata.encode_offline(offline, self.activations, len(self.tensors))
+        if strided is not None:
+            entries[metadata.STRIDED] = metadata.encode_strided(strided, self.activations, len(self.tensors))
+        if any(node.origin != Origin() for node in self.graph.nodes):
+            entries[metadata.ORIGINS] = metadata.encode_origins([node.origin for node in self.graph.nodes])
+        listed = [
+            self.table("Metadata", Name=self.builder.CreateString(name), Buffer=self.buffer(data))
+            for name, data in entries.items()
+        ]
+        model = self.table(
+            "Model",
+            Version=SCHEMA_VERSION,
+            OperatorCodes=self.tables([self.operator_code(*entry) for entry in self.versions.items()]),
+            Subgraphs=self.tables([subgraph]),
+            Description=self.builder.CreateString("nxp-backend"),
+            Buffers=self.tables(self.buffers),
+            Metadata=self.tables(listed),
+        )
+        self.builder.Finish(model, IDENTIFIER)
+        return bytes(memoryview(self.builder.Bytes)[self.builder.Head() :])
