@@ -3,7 +3,7 @@
 from ..ir import Graph, verify
 from ..targets import Target
 from . import fusion, layout, slices
-from .editor import Editor
+from .editor import Editor, Stage
 
 __all__ = ["optimize"]
 
@@ -24,19 +24,17 @@ SIMPLIFY = (
     layout.reduce_before_transposing,
 )
 STAGES = (
-    SIMPLIFY,
-    # Regions are weighed only once the moves on their edges have been merged.
-    (*SIMPLIFY, layout.relayout_region),
+    Stage(SIMPLIFY, wide=[layout.relayout_region]),
     # Last, because the rules above see more in one wide concatenation.
-    (slices.split_wide_concatenation,),
+    Stage([slices.split_wide_concatenation]),
 )
 
 
 def optimize(graph: Graph, target: Target) -> Graph:
     """A graph with the same inputs and outputs. Every node that is new in it runs on `target`."""
     editor = Editor(graph, target)
-    for rules in STAGES:
-        editor.run(rules)
+    for stage in STAGES:
+        editor.run(stage)
     optimized = editor.graph()
     verify(optimized)
     return optimized

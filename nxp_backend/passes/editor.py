@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from ..targets import Target
 Replacement = Tensor | Mapping[Tensor, Tensor] | None
 
 _REWRITES_PER_NODE = 200
+# Wide rules go by estimates of cost, so nothing proves that they would ever stop.
+_WIDE_SWEEPS = 4
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,13 @@ class Rule:
     @property
     def name(self) -> str:
         return self.apply.__name__
+
+
+class Stage(NamedTuple):
+    """`wide` rules weigh a whole region, so each waits until no `local` rule has anything left to do."""
+
+    local: Sequence[Rule]
+    wide: Sequence[Rule] = ()
 
 
 def rewrite(*ops: Op) -> Callable[[Callable[[Editor, Node], Replacement]], Rule]:
@@ -40,13 +49,15 @@ class Editor(Builder):
     def __init__(self, graph: Graph, target: Target) -> None:
         super().__init__(self._refuse)
         self.target = target
-        self.settled: set[Hashable] = set()  # what a costly rule has turned down in this sweep
+        self.settled: set[Hashable] = set()  # what a wide rule has turned down in this sweep
         self._graph = graph
         self._outputs = list(graph.outputs)
         self._is_output = set(graph.outputs)
         self._producer: dict[Tensor, Node] = {}
         self._readers: dict[Tensor, dict[Tensor, None]] = defaultdict(dict)  # by the readers' outputs
         self._position: dict[Tensor, int] = {}
+        self._computed: dict[Hashable, list[Node]] = defaultdict(list)
+        self._allowance = _REWRITES_PER_NODE * len(graph.nodes)
         self._queue: deque[Tensor] = deque()
         self._queued: set[Tensor] = set()
         for position, node in enumerate(graph.nodes):
@@ -92,27 +103,33 @@ class Editor(Builder):
                 ordered.append(node)
         return ordered
 
-    def run(self, rules: Sequence[Rule]) -> None:
+    def run(self, stage: Stage) -> None:
         """Applies the rules, the earlier ones first, until none applies."""
-        by_op = {op: [rule for rule in rules if op in rule.ops] for op in Op}
-        allowance = _REWRITES_PER_NODE * (len(self._graph.nodes) + 1)
-        changed = True
-        while changed:
-            changed = False
+        local, wide = ({op: [rule for rule in rules if op in rule.ops] for op in Op} for rules in stage)
+        allowance, wide_sweeps = None, 0
+        while allowance != self._allowance:
+            allowance = self._allowance
             self.settled.clear()
-            computed: dict[Hashable, list[Node]] = defaultdict(list)
+            self._computed.clear()
             self._visit(node.output for node in self.in_order(self._producer.values()))
-            while self._queue:
-                self._queued.remove(tensor := self._queue.popleft())
-                if (node := self._producer.get(tensor)) is None:
-                    continue
-                if twin := self._twin(node, computed[_signature(node)]):
-                    self._redirect(tensor, twin.output)
-                    changed = True
-                elif rule := next((rule for rule in by_op[node.op] if self._attempt(rule, node)), None):
-                    changed = True
-                    if (allowance := allowance - 1) < 0:
-                        raise GraphError(f"the rewrite {rule.name} never comes to rest")
+            self._drain(local)
+            if (wide_sweeps := wide_sweeps + 1) > _WIDE_SWEEPS:
+                continue
+            for tensor in [node.output for node in self.in_order(self._producer.values()) if wide[node.op]]:
+                if (node := self._producer.get(tensor)) and any(self._attempt(rule, node) for rule in wide[node.op]):
+                    self._drain(local)
+
+    def _drain(self, rules: Mapping[Op, Sequence[Rule]]) -> None:
+        while self._queue:
+            self._queued.remove(tensor := self._queue.popleft())
+            if (node := self._producer.get(tensor)) is None:
+                continue
+            if twin := self._twin(node):
+                self._rewire(tensor, twin.output)
+                self._prune([tensor])
+                self._allowance -= 1
+            else:
+                any(self._attempt(rule, node) for rule in rules[node.op])
 
     def graph(self) -> Graph:
         builder = Builder()
@@ -122,8 +139,9 @@ class Editor(Builder):
     def _refuse(self, node: Node) -> str | None:
         return self.target.refusal(node) if node.activations else "it reads only constants"
 
-    def _twin(self, node: Node, alike: list[Node]) -> Node | None:
-        """Another node that computes the same. If there is none, `node` joins `alike`."""
+    def _twin(self, node: Node) -> Node | None:
+        """Another node that computes the same."""
+        alike = self._computed[_signature(node)]
         alike[:] = [other for other in alike if other is not node and self._producer.get(other.output) is other]
         for other in alike:
             if all(a is b or np.array_equal(a.data, b.data) for a, b in zip(node.inputs, other.inputs)):  # type: ignore[arg-type]
@@ -147,6 +165,9 @@ class Editor(Builder):
         for old, new in changes.items():
             if (old.shape, old.dtype, old.quantization) != (new.shape, new.dtype, new.quantization):
                 raise GraphError(f"the rewrite {rule.name} changed the shape or quantization of a tensor")
+        self._allowance -= 1
+        if self._allowance < 0:
+            raise GraphError(f"the rewrite {rule.name} never comes to rest")
         for made in self.nodes:
             self._link(made)
             self._position[made.output] = self._position[node.output]
@@ -156,10 +177,6 @@ class Editor(Builder):
             self._rewire(old, new)
         self._prune([*changes, *fresh])
         return True
-
-    def _redirect(self, old: Tensor, new: Tensor) -> None:
-        self._rewire(old, new)
-        self._prune([old])
 
     def _rewire(self, old: Tensor, new: Tensor) -> None:
         for reader in self.readers(old):
