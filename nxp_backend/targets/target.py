@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 
 from ..ir import Node, Op
+from ..ir.ops import BINARY, RESIZES, UNARY, WINDOWED
 from .limits import FORMAT_LIMITS, Limit
 
 
@@ -23,6 +24,14 @@ class Support:
     int16: bool = False
 
 
+@dataclass(frozen=True)
+class Strides:
+    """The operators that read and write views with gaps between rows or pixels. The last axis is always dense."""
+
+    operators: frozenset[Op] = WINDOWED | UNARY | BINARY | RESIZES | {Op.PAD, Op.TRANSPOSE_CONV}
+    evidence: Evidence = Evidence.ASSUMED
+
+
 @dataclass(frozen=True, eq=False)
 class Target:
     name: str
@@ -33,6 +42,7 @@ class Target:
     clock_hz: int
     sram_bytes: int | None  # None where the arena is in DRAM
     flash_bytes: int | None = None
+    strides: Strides = Strides()
 
     def limits(self, op: Op) -> tuple[Limit, ...]:
         return FORMAT_LIMITS.get(op, ()) + self.operators[op].limits

@@ -1,0 +1,72 @@
+"""Small graphs with seeded weights, scaled so that activations neither vanish nor saturate."""
+
+import math
+
+import numpy as np
+
+from nxp_backend.ir import Builder, Op, Quantization, Window
+
+Q = Quantization.of(0.05, 3)
+
+
+class Net(Builder):
+    def __init__(self, seed=0):
+        super().__init__()
+        self.rng = np.random.default_rng(seed)
+
+    def image(self, *shape):
+        return self.input((1, *shape), Q)
+
+    def weights(self, shape, fan_in, axis=0):
+        scales = self.rng.uniform(0.8, 1.2, shape[axis]) / (73 * math.sqrt(fan_in))
+        data = self.rng.integers(-127, 128, shape, np.int8)
+        bias = self.rng.integers(-300, 300, shape[axis], np.int32)
+        return self.constant(data, Quantization.of(scales, axis=axis)), self.constant(bias)
+
+    def conv(self, x, channels, kernel=1, stride=1, dilation=1, pads=None):
+        """Depthwise if `channels` is None. Pads as PyTorch models usually do, unless told otherwise."""
+        windows = [Window(kernel, stride, dilation, *(pads or [kernel // 2 * dilation] * 2))] * 2
+        if channels is None:
+            weights = self.weights((1, kernel, kernel, x.shape[3]), kernel**2, axis=3)
+            return self.windowed(Op.DEPTHWISE_CONV_2D, x, *weights, windows=windows)
+        weights = self.weights((channels, kernel, kernel, x.shape[3]), kernel**2 * x.shape[3])
+        return self.windowed(Op.CONV_2D, x, *weights, windows=windows)
+
+    def pool(self, x, kernel, stride, pad=0, op=Op.MAX_POOL_2D):
+        return self.windowed(op, x, windows=[Window(kernel, stride, 1, pad, pad)] * 2)
+
+
+def samples(graph, seed=0):
+    rng = np.random.default_rng(seed)
+    return [rng.integers(-128, 128, tensor.shape).astype(tensor.dtype) for tensor in graph.inputs]
+
+
+def tangle(seed):
+    """A random graph that is mostly slices and concatenations, with shared and repeated tensors."""
+    net = Net(seed)
+    rng = net.rng
+    tensors = [net.image(4, 4, 8) for _ in range(rng.integers(1, 3))]
+    for _ in range(rng.integers(4, 24)):
+        x, axis = tensors[-min(len(tensors), int(rng.geometric(0.4)))], int(rng.choice([1, 1, 2, 3]))
+        match int(rng.integers(9)):
+            case 0 | 1 if x.shape[axis] > 1:
+                cut = int(rng.integers(1, x.shape[axis]))
+                tensors += [net.narrow(x, axis, 0, cut), net.narrow(x, axis, cut, x.shape[axis] - cut)]
+            case 2:
+                tensors.append(net.narrow(x, axis, 0, (x.shape[axis] + 1) // 2, 2))
+            case 3 | 4 if x.size < 1000:
+                rest = [a for a in range(4) if a != axis]
+                fitting = [t for t in tensors if all(t.shape[a] == x.shape[a] for a in rest)][-4:]
+                picks = rng.choice(len(fitting), rng.integers(2, 4), replace=len(fitting) < 3)
+                tensors.append(net.concatenate([fitting[i] for i in picks], axis))
+            case 5:
+                move, swapped = rng.integers(2), (1, x.shape[2], x.shape[1], x.shape[3])
+                tensors.append(net.reshape(x, swapped) if move else net.transpose(x, (0, 2, 1, 3)))
+            case 6:
+                alike = [t for t in tensors if t.shape == x.shape]
+                tensors.append(net.emit(Op.SUB, x, alike[rng.integers(len(alike))]))
+            case 7:
+                tensors.append(net.emit(Op.LEAKY_RELU, x, alpha=0.5))
+            case _:
+                tensors.append(net.conv(x, x.shape[3], 3))
+    return net.finish(tensors[-1], *(tensors[i] for i in rng.integers(len(tensors), size=2)))
