@@ -105,11 +105,7 @@ class Builder:
         An average leaves its own padding out of the mean, and counts a PAD's.
         """
         sizes = x.shape[1:3]
-        # Padding that no window reaches need not exist.
-        windows = [
-            w.padded(w.before, max((w.outputs(size) - 1) * w.stride + w.span - size - w.before, 0))
-            for w, size in zip(windows, sizes)
-        ]
+        windows = list(map(Window.reaching, windows, sizes))
         pads = [(w.before, w.after) for w in windows]
         if any(map(any, pads)) and all(w == w.same(size) for w, size in zip(windows, sizes)):
             padding = Padding.SAME

@@ -138,6 +138,11 @@ class Window:
     def padded(self, before: int, after: int) -> Window:
         return Window(self.kernel, self.stride, self.dilation, before, after)
 
+    def reaching(self, size: int) -> Window:
+        """Without the padding at the end that no window reaches."""
+        reach = (self.outputs(size) - 1) * self.stride + self.span
+        return self.padded(self.before, max(reach - size - self.before, 0))
+
     def same(self, size: int) -> Window:
         """This window with TFLite's SAME padding, which puts the odd element at the end."""
         total = max((-(-size // self.stride) - 1) * self.stride + self.span - size, 0)
