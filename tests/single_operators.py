@@ -118,7 +118,7 @@ class _Case:
         narrow = [tuple(self.pick(n, n, 1) for n in shape)[self.int(0, len(shape) - 1) :] for _ in range(2)]
         first, second = self.pick((shape, shape), (shape, narrow[0]), (narrow[0], shape), narrow)
         if op is Op.PRELU:
-            return self.emit(op, self.input(shape), self.operand(second, self.q(0.5)), quantization=self.q())
+            return self.emit(op, self.input(shape), self.operand(second, self.q(0.5, 8)), quantization=self.q())
         a = self.input(first)
         if op in (Op.MAXIMUM, Op.MINIMUM):
             return self.emit(op, a, self.operand(second, a.q))

@@ -39,7 +39,7 @@ def check_version(data: bytes) -> None:
     version = _unpack(data)[0]
     if version > FORMAT_VERSION:
         raise FileFormatError(
-            f"The file has payload format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade nxp-backend."
+            f"The file has payload format {version}; this release reads up to {FORMAT_VERSION}. Upgrade nxp-backend."
         )
 
 

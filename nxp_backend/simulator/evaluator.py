@@ -1,0 +1,178 @@
+"""Runs an IR graph in plain NumPy, with nothing to compile and no memory plan."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..ir import Graph, Node, Op, Tensor, window
+from ..ir.ops import BINARY, UNARY
+from . import arithmetic, softmax
+from .checks import bad_index, checked_inputs
+from .fixed_point import clamp, rounding_shift
+from .tables import lookup_table
+
+Array = np.ndarray
+
+
+class Evaluator:
+    """Gives the same bits as `Simulator`. RSQRT of a negative value, which that refuses, is the largest output here."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    def run(self, *arrays: ArrayLike) -> tuple[Array, ...]:
+        values = self.trace(*arrays)
+        return tuple(values[tensor] for tensor in self.graph.outputs)
+
+    def trace(self, *arrays: ArrayLike) -> dict[Tensor, Array]:
+        """The value of every activation."""
+        values = dict(zip(self.graph.inputs, checked_inputs(self.graph.inputs, arrays)))
+        for node in self.graph.nodes:
+            values[node.output] = evaluate(node, [values[t] if t.data is None else t.data for t in node.inputs])
+        return values
+
+
+def evaluate(node: Node, inputs: Sequence[Array]) -> Array:
+    """The output of one node, given all of its inputs, constants included."""
+    with np.errstate(over="ignore"):
+        return np.array(_OPERATORS[node.op](node, *inputs), node.output.dtype, order="C").reshape(node.output.shape)
+
+
+def _centred(tensor: Tensor, values: Array) -> Array:
+    """As float64, in which sums of products stay exact, and for which NumPy has a fast matrix product."""
+    return np.subtract(values, tensor.q.zero_point, dtype=np.float64)
+
+
+def _from_products(node: Node, sums: Array, bias: Sequence[Array] = ()) -> Array:
+    accumulator = sum(bias, sums.astype(np.int64)).astype(arithmetic.accumulator_type(node))
+    return arithmetic.product_output(node)(accumulator)
+
+
+def _taps(node: Node, x: Array, padding: int = 0) -> Iterator[tuple[int, int, Array]]:
+    """For each position in the kernel, the input that it meets at every output position."""
+    rows, columns = window(node)
+    if rows.before or rows.after or columns.before or columns.after:
+        x = np.pad(
+            x, [(0, 0), (rows.before, rows.after), (columns.before, columns.after), (0, 0)], constant_values=padding
+        )
+    _, height, width, _ = node.output.shape
+    for i, j in product(range(rows.kernel), range(columns.kernel)):
+        yield i, j, x[:, i * rows.dilation :: rows.stride, j * columns.dilation :: columns.stride][:, :height, :width]
+
+
+def _linear(x: Array, weights: Array) -> Array:
+    return (x.reshape(-1, x.shape[-1]) @ weights.T).reshape(*x.shape[:-1], -1)
+
+
+def _convolution(node: Node, x: Array, weights: Array, *bias: Array) -> Array:
+    taps = _taps(node, _centred(node.inputs[0], x))
+    return _from_products(node, np.asarray(sum(_linear(tap, weights[:, i, j]) for i, j, tap in taps)), bias)
+
+
+def _depthwise(node: Node, x: Array, weights: Array, *bias: Array) -> Array:
+    wide = np.subtract(x, node.inputs[0].q.zero_point, dtype=arithmetic.accumulator_type(node))
+    taps = _taps(node, wide.repeat(weights.shape[3] // x.shape[3], 3))
+    return _from_products(node, np.asarray(sum(tap * weights[0, i, j] for i, j, tap in taps)), bias)
+
+
+def _transpose_conv(node: Node, x: Array, weights: Array, *bias: Array) -> Array:
+    (batch, height, width, channels), (down, across) = node.output.shape, node["stride"]
+    (top, left), (_, rows, columns, _) = arithmetic.transposed_padding(node), weights.shape
+    reach = max(x.shape[1] * down + rows, top + height), max(x.shape[2] * across + columns, left + width)
+    sums, centred = np.zeros((batch, *reach, channels)), _centred(node.inputs[0], x)
+    for i, j in product(range(rows), range(columns)):
+        sums[:, i::down, j::across][:, : x.shape[1], : x.shape[2]] += _linear(centred, weights[:, i, j])
+    return _from_products(node, sums[:, top : top + height, left : left + width], bias)
+
+
+def _fully_connected(node: Node, x: Array, weights: Array, *bias: Array) -> Array:
+    return _from_products(node, _linear(_centred(node.inputs[0], x), weights), bias)
+
+
+def _batch_matmul(node: Node, *operands: Array) -> Array:
+    a, b = (m.mT if swap else m for m, swap in zip(map(_centred, node.inputs, operands), node["adjoint"]))
+    return _from_products(node, a @ b)
+
+
+def _average_pool(node: Node, x: Array) -> Array:
+    total = sum(tap for _, _, tap in _taps(node, x.astype(np.int32)))
+    counts = np.outer(*map(arithmetic.window_counts, window(node), x.shape[1:3]))[:, :, None]
+    return clamp(arithmetic.rounded_mean(total, counts), *arithmetic.activation_range(node.output, node["activation"]))
+
+
+def _max_pool(node: Node, x: Array) -> Array:
+    low, high = arithmetic.activation_range(node.output, node["activation"])
+    largest = np.full(node.output.shape, low, x.dtype)
+    for _, _, tap in _taps(node, x, low):
+        np.maximum(largest, tap, out=largest)
+    return np.minimum(largest, high)
+
+
+def _unary(node: Node, x: Array) -> Array:
+    if x.dtype.kind != "f":
+        return lookup_table(node).take(x)
+    q = node.output.q
+    return arithmetic.quantize_floats(x, q.scale, q.zero_point, *arithmetic.limits(node.output))
+
+
+def _softmax(node: Node, x: Array) -> Array:
+    bits = node.output.q.bits
+    weights = softmax.weight_table(node)[x.max(-1, keepdims=True).astype(np.int32) - x]
+    total = softmax.summand(weights, bits).sum(-1, np.int32, keepdims=True)
+    return softmax.divider(total, bits, softmax.reciprocal_table())(weights)
+
+
+def _sum(node: Node, x: Array) -> Array:
+    centred = np.subtract(x, node.inputs[0].q.zero_point, dtype=np.int32)
+    return arithmetic.reduction_output(node)(centred.sum(tuple(node["axes"]), np.int32, keepdims=True))
+
+
+def _bilinear(node: Node, x: Array) -> Array:
+    rows, columns = arithmetic.bilinear_sources(node)
+    tall = sum(x[:, index] * weight[:, None, None] for index, weight in rows)
+    return rounding_shift(sum(np.take(tall, index, 2) * w[:, None] for index, w in columns), arithmetic.BILINEAR_BITS)
+
+
+def _nearest(node: Node, x: Array) -> Array:
+    rows, columns = arithmetic.nearest_sources(node)
+    return x[:, rows[:, None], columns]
+
+
+def _gather(node: Node, x: Array, indices: Array) -> Array:
+    if indices.min() < 0 or indices.max() >= x.shape[node["axis"]]:
+        raise bad_index(node)
+    return x.take(indices, node["axis"])
+
+
+def _slice(node: Node, x: Array) -> Array:
+    return x[tuple(slice(b, b + n * step, step) for b, n, step in zip(node["begin"], node["size"], node["step"]))]
+
+
+_OPERATORS: dict[Op, Callable[..., ArrayLike]] = {
+    **dict.fromkeys(UNARY, _unary),
+    **dict.fromkeys(BINARY, lambda node, a, b: arithmetic.binary_formula(node)(a.astype(np.int32), b.astype(np.int32))),
+    Op.CONV_2D: _convolution,
+    Op.DEPTHWISE_CONV_2D: _depthwise,
+    Op.TRANSPOSE_CONV: _transpose_conv,
+    Op.FULLY_CONNECTED: _fully_connected,
+    Op.BATCH_MATMUL: _batch_matmul,
+    Op.AVERAGE_POOL_2D: _average_pool,
+    Op.MAX_POOL_2D: _max_pool,
+    Op.SOFTMAX: _softmax,
+    Op.MEAN: _sum,
+    Op.SUM: _sum,
+    Op.REDUCE_MAX: lambda node, x: x.max(tuple(node["axes"])),
+    Op.REDUCE_MIN: lambda node, x: x.min(tuple(node["axes"])),
+    Op.ARG_MAX: lambda node, x: x.argmax(node["axis"]),
+    Op.RESIZE_BILINEAR: _bilinear,
+    Op.RESIZE_NEAREST_NEIGHBOR: _nearest,
+    Op.CONCATENATION: lambda node, *parts: np.concatenate(parts, node["axis"]),
+    Op.GATHER: _gather,
+    Op.MIRROR_PAD: lambda node, x: np.pad(x, node["pads"], "symmetric" if node["symmetric"] else "reflect"),
+    Op.PAD: lambda node, x: np.pad(x, node["pads"], constant_values=node["value"]),
+    Op.RESHAPE: lambda node, x: x,
+    Op.SLICE: _slice,
+    Op.TRANSPOSE: lambda node, x: x.transpose(node["perm"]),
+}
