@@ -2,7 +2,7 @@
 
 from ..ir import Graph, verify
 from ..targets import Target
-from . import fusion, layout, slices
+from . import channels, fusion, layout, slices, weights
 from .editor import Editor, Stage
 
 __all__ = ["optimize"]
@@ -20,11 +20,16 @@ SIMPLIFY = (
     slices.merge_pads,
     fusion.fuse_activation,
     fusion.fuse_pad,
+    weights.fold_transpose_before,
+    weights.fold_transpose_after,
+    weights.fold_strided_slices,
     layout.sink_layout_move,
     layout.reduce_before_transposing,
 )
 STAGES = (
-    Stage(SIMPLIFY, wide=[layout.relayout_region]),
+    Stage(SIMPLIFY, wide=[channels.fold_channel_moves, layout.relayout_region]),
+    # What no layer before could take in, the layer after may.
+    Stage([weights.fold_slice_before]),
     # Last, because the rules above see more in one wide concatenation.
     Stage([slices.split_wide_concatenation]),
 )

@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -57,6 +58,7 @@ class Editor(Builder):
         self._readers: dict[Tensor, dict[Tensor, None]] = defaultdict(dict)  # by the readers' outputs
         self._position: dict[Tensor, int] = {}
         self._computed: dict[Hashable, list[Node]] = defaultdict(list)
+        self._constants: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
         self._allowance = _REWRITES_PER_NODE * len(graph.nodes)
         self._queue: deque[Tensor] = deque()
         self._queued: set[Tensor] = set()
@@ -89,6 +91,11 @@ class Editor(Builder):
         output = self.emit(node.op, *inputs, quantization=node.output.quantization, **{**node.options, **options})
         self.origin = outer
         return output
+
+    def once(self, function: Callable[..., Tensor], *arguments: Hashable) -> Tensor:
+        """A constant made by `function`, and made once: the steps of an unrolled loop share their weights."""
+        constant = self._constants.get(key := (function, *arguments)) or function(*arguments)
+        return self._constants.setdefault(key, constant)
 
     def in_order(self, nodes: Iterable[Node]) -> list[Node]:
         """Writers before readers, and otherwise as near to the first order as can be."""
