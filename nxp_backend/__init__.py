@@ -6,6 +6,7 @@ from typing import Any
 from .errors import (
     BudgetError,
     DataError,
+    ExecutionError,
     FidelityError,
     FileFormatError,
     ModelError,
@@ -30,6 +31,7 @@ _HOMES = {
 __all__ = [
     "BudgetError",
     "DataError",
+    "ExecutionError",
     "FidelityError",
     "FileFormatError",
     "ModelError",

@@ -41,5 +41,9 @@ class ValidationError(NxpError, AssertionError):
     """The compiled model disagrees with PyTorch."""
 
 
+class ExecutionError(NxpError, RuntimeError):
+    """ExecuTorch's runtime stopped partway through a method."""
+
+
 class ToolError(NxpError, RuntimeError):
     """An outside program, such as a C++ or vendor compiler, is missing or failed."""

@@ -1,0 +1,183 @@
+// Runs one method of a .pte in ExecuTorch's runtime, and hands each NxpBackend call to a Python callback.
+
+#include <executorch/extension/data_loader/buffer_data_loader.h>
+#include <executorch/extension/memory_allocator/malloc_memory_allocator.h>
+#include <executorch/extension/threadpool/threadpool_guard.h>
+#include <executorch/runtime/backend/interface.h>
+#include <executorch/runtime/executor/program.h>
+#include <executorch/runtime/platform/platform.h>
+#include <executorch/runtime/platform/runtime.h>
+
+#include <algorithm>
+#include <csetjmp>
+#include <cstring>
+#include <optional>
+#include <string>
+#include <vector>
+
+using namespace executorch::extension;
+using namespace executorch::runtime;
+
+namespace {
+
+constexpr size_t kMaxRank = 16;
+constexpr size_t kMaxInstructions = 1 << 20;  // Ends the loop that a damaged jump would make.
+
+struct Buffer {
+  void* data;
+  size_t nbytes;
+  int32_t sizes[kMaxRank];  // Filled in for outputs, whose shape can depend on the data.
+};
+
+using Serve = bool (*)(const void* payload, const Buffer* arguments, size_t count);
+
+struct Session {
+  std::optional<BufferDataLoader> loader;
+  std::optional<Result<Program>> program;
+  MallocMemoryAllocator allocator, temporary;
+  std::vector<Span<uint8_t>> spans;
+  std::optional<HierarchicalAllocator> planned;
+  std::optional<MemoryManager> memory;
+  std::optional<Result<Method>> method;
+};
+
+PalImpl platform;                  // What other users of ExecuTorch in this process still get.
+thread_local std::jmp_buf* escape;  // Set while this thread is inside the bridge.
+thread_local std::string complaints;
+thread_local Serve serve;
+
+void on_abort() {
+  if (escape) std::longjmp(*escape, 1);
+  platform.abort();
+}
+
+void on_log(et_timestamp_t time, et_pal_log_level_t level, const char* file, const char* function, size_t line,
+            const char* message, size_t length) {
+  if (!escape) return platform.emit_log_message(time, level, file, function, line, message, length);
+  if (level == kError || level == kFatal) complaints.append(message).append("\n");
+}
+
+// Gives null, or what went wrong. Kernels abort on a failed check, so they are kept on this thread and jumped out of.
+template <typename Action>
+const char* guarded(Action action) {
+  threadpool::NoThreadPoolGuard on_this_thread;
+  std::jmp_buf here;
+  volatile Error error = Error::Internal;
+  complaints.clear();
+  escape = &here;
+  if (!setjmp(here)) {
+    try {
+      error = action();
+    } catch (const std::exception& exception) {
+      complaints = exception.what();
+    }
+  }
+  escape = nullptr;
+  if (error == Error::Ok) return nullptr;
+  if (complaints.empty()) complaints = to_string(error);
+  return complaints.c_str();
+}
+
+struct NxpBackend final : BackendInterface {
+  bool is_available() const override { return true; }
+
+  Result<DelegateHandle*> init(BackendInitContext&, FreeableBuffer* payload, ArrayRef<CompileSpec>) const override {
+    return const_cast<void*>(payload->data());
+  }
+
+  Error execute(BackendExecutionContext&, DelegateHandle* payload, Span<EValue*> values) const override {
+    std::vector<Buffer> arguments;
+    for (EValue* value : values) {
+      auto tensor = value->toTensor();
+      arguments.push_back({tensor.mutable_data_ptr(), tensor.nbytes(), {}});
+    }
+    return serve(payload, arguments.data(), arguments.size()) ? Error::Ok : Error::Internal;
+  }
+} backend;
+
+Error set_input(Method& method, size_t index, const Buffer& buffer) {
+  EValue value = method.get_input(index);
+  if (!value.isTensor()) return method.set_input(value, index);
+  auto input = *value.toTensor().unsafeGetTensorImpl();
+  input.set_data(buffer.data);
+  return method.set_input(executorch::aten::Tensor(&input), index);
+}
+
+template <typename Number>
+Error store(Number number, Buffer& buffer) {
+  if (buffer.nbytes != sizeof number) return Error::InvalidType;
+  std::memcpy(buffer.data, &number, sizeof number);
+  return Error::Ok;
+}
+
+Error get_output(const EValue& value, Buffer& buffer) {
+  if (value.isInt()) return store(value.toInt(), buffer);
+  if (value.isDouble()) return store(value.toDouble(), buffer);
+  if (value.isBool()) return store(value.toBool(), buffer);
+  if (!value.isTensor()) return Error::Ok;
+  auto tensor = value.toTensor();
+  if (tensor.nbytes() > buffer.nbytes || size_t(tensor.dim()) > kMaxRank) return Error::InvalidProgram;
+  if (tensor.nbytes() && !tensor.const_data_ptr()) return Error::InvalidProgram;
+  std::memmove(buffer.data, tensor.const_data_ptr(), tensor.nbytes());
+  std::copy(tensor.sizes().begin(), tensor.sizes().end(), buffer.sizes);
+  return Error::Ok;
+}
+
+}  // namespace
+
+extern "C" {
+
+const char* nxp_start() {
+  runtime_init();
+  platform = *get_pal_impl();
+  PalImpl ours = platform;
+  ours.init = nullptr;
+  ours.abort = on_abort;
+  ours.emit_log_message = on_log;
+  return guarded([&] {
+    register_pal(ours);
+    return register_backend({"NxpBackend", &backend});
+  });
+}
+
+Session* nxp_new() { return new Session; }
+
+void nxp_delete(Session* session) {
+  guarded([&] {
+    delete session;
+    return Error::Ok;
+  });
+}
+
+const char* nxp_load(Session* session, const Buffer* file, const char* name, const Buffer* planned, size_t count) {
+  return guarded([&] {
+    auto& loader = session->loader.emplace(file->data, file->nbytes);
+    auto& program = session->program.emplace(Program::load(&loader, Program::Verification::InternalConsistency));
+    if (!program.ok()) return program.error();
+    for (size_t i = 0; i < count; i++) session->spans.emplace_back(static_cast<uint8_t*>(planned[i].data), planned[i].nbytes);
+    session->planned.emplace(Span<Span<uint8_t>>(session->spans.data(), count));
+    session->memory.emplace(&session->allocator, &*session->planned, &session->temporary);
+    return session->method.emplace(program->load_method(name, &*session->memory)).error();
+  });
+}
+
+const char* nxp_run(Session* session, Serve callback, const Buffer* inputs, Buffer* outputs) {
+  serve = callback;
+  return guarded([&] {
+    Method& method = session->method->get();
+    for (size_t i = 0; i < method.inputs_size(); i++) ET_CHECK_OK_OR_RETURN_ERROR(set_input(method, i, inputs[i]));
+    for (size_t i = 0; i < method.outputs_size(); i++) {
+      if (method.get_output(i).isTensor() && !method.method_meta().output_tensor_meta(i)->is_memory_planned()) {
+        ET_CHECK_OK_OR_RETURN_ERROR(method.set_output_data_ptr(outputs[i].data, outputs[i].nbytes, i));
+      }
+    }
+    Error error = Error::Ok;
+    for (size_t i = 0; i < kMaxInstructions && error == Error::Ok; i++) error = method.step();
+    ET_CHECK_OR_RETURN_ERROR(error != Error::Ok, InvalidProgram, "It did not end in %zu instructions", kMaxInstructions);
+    if (error != Error::EndOfMethod) return error;
+    for (size_t i = 0; i < method.outputs_size(); i++) ET_CHECK_OK_OR_RETURN_ERROR(get_output(method.get_output(i), outputs[i]));
+    return method.reset_execution();
+  });
+}
+
+}  // extern "C"

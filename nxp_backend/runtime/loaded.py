@@ -1,0 +1,73 @@
+"""A loaded `.pte`, which takes and gives torch tensors."""
+
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..errors import DataError
+from ..inputs import TensorSpec, conform
+from .program import Tensor
+from .pte import Method, Pte, TensorInfo
+from .session import open_sessions
+
+
+class LoadedModel:
+    """A program in ExecuTorch's own runtime. Each has its own state, which carries over from call to call."""
+
+    def __init__(self, pte: Pte) -> None:
+        self._pte = pte
+        self._sessions = open_sessions(pte)
+        self._lock = threading.Lock()
+
+    @property
+    def methods(self) -> Mapping[str, Method]:
+        return self._pte.methods
+
+    def run(self, *inputs: Any, method: str = "forward") -> tuple[torch.Tensor, ...]:
+        """Takes what the PyTorch model took, nested or flat, and gives its outputs as a flat tuple."""
+        described = self._pte.method(method)
+        arrays = _prepare(described, inputs)
+        with self._lock:
+            results = self._sessions[method].run(arrays)
+        return tuple(_tensor(info, *result) for info, result in zip(described.outputs, results) if info.dtype)
+
+    def reset(self) -> None:
+        """Goes back to the initial state."""
+        with self._lock:
+            for session in self._sessions.values():
+                session.reset()
+
+
+def _prepare(method: Method, inputs: Sequence[Any]) -> list[np.ndarray]:
+    """The bytes of a copy of each input."""
+    is_flat = len(inputs) == len(method.inputs) and not any(isinstance(v, tuple | list | Mapping) for v in inputs)
+    if not is_flat and len(inputs) == len(method.arguments.children or ()):
+        inputs = list(method.arguments.flatten(inputs))
+    values = [method.plan.values[index] for index in method.plan.inputs]
+    tensors = [info for info, value in zip(method.inputs, values) if isinstance(value, Tensor)]
+    if len(inputs) == len(values):
+        for info, value, given in zip(method.inputs, values, inputs):
+            if not isinstance(value, Tensor) and not np.array_equal(given, value):
+                raise DataError(f"Input {info.name} was fixed at {value!r} when the model was exported.")
+        inputs = [given for value, given in zip(values, inputs) if isinstance(value, Tensor)]
+    specs = [TensorSpec(info.name, info.shape, _dtype(info), info.channels_last) for info in tensors]
+    stored = (
+        tensor.permute(info.dim_order).reshape(-1).contiguous().view(torch.uint8).numpy()
+        for info, tensor in zip(tensors, conform(inputs, specs))
+    )
+    return [next(stored) if isinstance(value, Tensor) else np.empty(0) for value in values]
+
+
+def _dtype(info: TensorInfo) -> torch.dtype:
+    return getattr(torch, str(info.dtype))
+
+
+def _tensor(info: TensorInfo, data: np.ndarray, shape: tuple[int, ...]) -> torch.Tensor:
+    tensor = torch.empty_permuted(shape, info.dim_order, dtype=_dtype(info))
+    stored = tensor.permute(info.dim_order).view(math.prod(shape)).view(torch.uint8).numpy()
+    stored[:] = data[: stored.size]
+    return tensor
