@@ -30,7 +30,7 @@ class LoadedModel:
     def run(self, *inputs: Any, method: str = "forward") -> tuple[torch.Tensor, ...]:
         """Takes what the PyTorch model took, nested or flat, and gives its outputs as a flat tuple."""
         described = self._pte.method(method)
-        arrays = _prepare(described, inputs)
+        arrays = stored_inputs(described, inputs)
         with self._lock:
             results = self._sessions[method].run(arrays)
         return tuple(_tensor(info, *result) for info, result in zip(described.outputs, results) if info.dtype)
@@ -42,7 +42,7 @@ class LoadedModel:
                 session.reset()
 
 
-def _prepare(method: Method, inputs: Sequence[Any]) -> list[np.ndarray]:
+def stored_inputs(method: Method, inputs: Sequence[Any]) -> list[np.ndarray]:
     """The bytes of a copy of each input."""
     is_flat = len(inputs) == len(method.inputs) and not any(isinstance(v, tuple | list | Mapping) for v in inputs)
     if not is_flat and len(inputs) == len(method.arguments.children or ()):

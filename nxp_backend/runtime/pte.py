@@ -38,6 +38,15 @@ class TensorInfo:
     def stored_shape(self) -> tuple[int, ...]:
         return tuple(self.shape[axis] for axis in self.dim_order)
 
+    def convert(self, stored: np.ndarray, source: "TensorInfo") -> np.ndarray:
+        """The bytes of `source`, with this tensor's layout and quantization."""
+        values = stored.view(source.dtype).reshape(source.stored_shape)
+        values = values.transpose(np.argsort(source.dim_order).tolist()).transpose(self.dim_order)
+        with np.errstate(all="ignore"):
+            if self.quantization and values.dtype.kind == "f":
+                values = self.quantization.quantize(values)
+            return np.array(values, self.dtype, order="C")
+
 
 @dataclass(frozen=True)
 class Partition:
@@ -133,16 +142,20 @@ def _method(plan: Plan, data: bytes, payloads: dict[range, tuple[bytes, tflite.M
     def wanted(port: Port) -> TensorInfo:
         return partitions[port.partition].inputs[port.position]
 
-    state, copies = [], set()
+    def producer(value: int) -> Port | None:
+        route = boundary.out_of(value)
+        port = results.get(route.start)
+        return port if port and route.quantization in (None, written(port).quantization) else None
+
+    sources = {port: route for port, route in sources.items() if route.quantization in (None, wanted(port).quantization)}
+    glue = {*(call for route in sources.values() for call in route.calls), *boundary.after(results)}
+    state = []
     for port, route in sources.items():
         copy = boundary.copy_into(route.start)
-        back = boundary.out_of(copy.arguments[1]) if copy else None
-        if back and back.start in results and route.quantization == back.quantization:
-            if _layout(wanted(port)) == _layout(written(results[back.start])):
-                initial = _initial(boundary.tensor(route.start), route.quantization, wanted(port), data)
-                state.append(State(port, results[back.start], initial))
-                copies.add(copy)
-    glue = {*copies, *(call for route in sources.values() for call in route.calls), *boundary.after(results)}
+        output = producer(copy.arguments[1]) if copy else None
+        if copy and output and _representation(wanted(port)) == _representation(written(output)):
+            state.append(State(port, output, _initial(boundary.tensor(route.start), wanted(port), data)))
+            glue.add(copy)
 
     arguments = Tree.parse(plan.input_tree).arguments() if plan.input_tree else Tree({})
     input_names = list(arguments.names())
@@ -155,7 +168,7 @@ def _method(plan: Plan, data: bytes, payloads: dict[range, tuple[bytes, tflite.M
     for port, route in sources.items():
         fed.setdefault(route.start, []).append(port)
     input_ports = tuple(tuple(fed.get(value, ())) for value in plan.inputs)
-    output_ports = tuple(results.get(boundary.out_of(value).start) for value in returned)
+    output_ports = tuple(map(producer, returned))
 
     def outer(name: str, value: int, inner: TensorInfo | None) -> TensorInfo:
         info = describe(name, plan.values[value])
@@ -197,17 +210,11 @@ def _partition(call: Call, plan: Plan, data: bytes, payloads: dict[range, tuple[
     return Partition(payload, span.start, target, model, tuple(infos[:count]), tuple(infos[count:]))
 
 
-def _layout(tensor: TensorInfo) -> Sequence[object]:
-    return tensor.shape, tensor.dtype, [axis for axis in tensor.dim_order if tensor.shape[axis] != 1]
+def _representation(tensor: TensorInfo) -> Sequence[object]:
+    return tensor.shape, tensor.dtype, tensor.quantization, [axis for axis in tensor.dim_order if tensor.shape[axis] != 1]
 
 
-def _initial(buffer: Tensor, quantization: ir.Quantization | None, wanted: TensorInfo, data: bytes) -> np.ndarray:
+def _initial(buffer: Tensor, wanted: TensorInfo, data: bytes) -> np.ndarray:
     """The value with which a mutable buffer starts, as the partition takes it."""
-    stored = describe("", buffer).stored_shape
-    if buffer.data is None:
-        values = np.zeros(stored, buffer.dtype)
-    else:
-        values = np.frombuffer(data[buffer.data.start : buffer.data.stop], buffer.dtype).reshape(stored)
-    values = values.transpose(np.argsort(buffer.dim_order)).transpose(wanted.dim_order)
-    with np.errstate(all="ignore"):
-        return np.array(quantization.quantize(values) if quantization else values, wanted.dtype, order="C")
+    stored = bytes(buffer.nbytes) if buffer.data is None else data[buffer.data.start : buffer.data.stop]
+    return wanted.convert(np.frombuffer(stored, np.uint8), describe("", buffer))
