@@ -94,7 +94,12 @@ def test_models_run_side_by_side_in_threads():
         thread.start()
     for thread in threads:
         thread.join()
-    assert [step for step, y in sorted(results.items()) if torch.equal(y, Accumulator.INITIAL + 19 * step / 32)] == [-2, -1, 1, 2]
+    assert [step for step, y in sorted(results.items()) if torch.equal(y, Accumulator.INITIAL + 19 * step / 32)] == [
+        -2,
+        -1,
+        1,
+        2,
+    ]
 
 
 class Nested(nn.Module):
@@ -154,7 +159,9 @@ def test_xnnpack_runs_beside_a_partition_with_unplanned_inputs_and_outputs():
 
     module = programs.Wrapped(programs.convolution_graph(), after=lambda y: torch.sigmoid(y.contiguous()))
     unplanned = MemoryPlanningPass(alloc_graph_input=False, alloc_graph_output=False)
-    model = nxp_backend.load(programs.program(module, IMAGE, partitioner=XnnpackPartitioner(), memory_planning_pass=unplanned))
+    model = nxp_backend.load(
+        programs.program(module, IMAGE, partitioner=XnnpackPartitioner(), memory_planning_pass=unplanned)
+    )
     assert "XnnpackBackend" in model.methods["forward"].other_delegates
     torch.testing.assert_close(model.run(IMAGE)[0], torch.sigmoid(convolved(IMAGE)))
 

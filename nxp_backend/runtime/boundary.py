@@ -27,7 +27,9 @@ class Boundary:
         self._plan = plan
         kernels = [call for call in plan.calls if isinstance(call.callee, str)]
         self._producers = {call.arguments[-1]: call for call in kernels if self._converts(call)}
-        self._copies = {call.arguments[0]: call for call in kernels if call.callee == "aten::copy_" and self._fits(call, 1)}
+        self._copies = {
+            call.arguments[0]: call for call in kernels if call.callee == "aten::copy_" and self._fits(call, 1)
+        }
 
     def tensor(self, value: int) -> Tensor:
         tensor = self._plan.values[value]
@@ -50,7 +52,11 @@ class Boundary:
     def copy_into(self, value: int) -> Call | None:
         """The call that writes a mutable buffer's next value."""
         is_buffer = value in self._copies and value not in self._plan.inputs
-        return self._copies[value] if is_buffer and self.tensor(value).dtype in ("float32", *_BITS, "int32", "int64") else None
+        return (
+            self._copies[value]
+            if is_buffer and self.tensor(value).dtype in ("float32", *_BITS, "int32", "int64")
+            else None
+        )
 
     def _trace(self, value: int, conversion: str) -> Route:
         calls: list[Call] = []

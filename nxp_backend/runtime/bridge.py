@@ -49,7 +49,9 @@ def _start() -> ctypes.CDLL:
     try:
         bridge = ctypes.CDLL(str(path))
     except OSError as error:
-        raise ToolError(f"The bridge to ExecuTorch's runtime does not load: {error}. Delete {path} to rebuild it.") from None
+        raise ToolError(
+            f"The bridge to ExecuTorch's runtime does not load: {error}. Delete {path} to rebuild it."
+        ) from None
     pointer, text = ctypes.c_void_p, ctypes.c_char_p
     for function, result, arguments in (
         (bridge.nxp_start, text, ()),

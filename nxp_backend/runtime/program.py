@@ -174,7 +174,9 @@ def _tensor(table: Table, buffer_sizes: Sequence[int], storage: _Storage) -> Ten
     nbytes = math.prod(shape) * itemsize
     extra = table.table(9) if table.has(9) else None
     if extra and extra.number(2, "b"):
-        raise FileFormatError("The .pte keeps its tensors in a separate .ptd file. Export it with its constants inside.")
+        raise FileFormatError(
+            "The .pte keeps its tensors in a separate .ptd file. Export it with its constants inside."
+        )
     place = data = None
     if table.has(6):
         allocation = table.table(6)

@@ -147,7 +147,9 @@ def _method(plan: Plan, data: bytes, payloads: dict[range, tuple[bytes, tflite.M
         port = results.get(route.start)
         return port if port and route.quantization in (None, written(port).quantization) else None
 
-    sources = {port: route for port, route in sources.items() if route.quantization in (None, wanted(port).quantization)}
+    sources = {
+        port: route for port, route in sources.items() if route.quantization in (None, wanted(port).quantization)
+    }
     glue = {*(call for route in sources.values() for call in route.calls), *boundary.after(results)}
     state = []
     for port, route in sources.items():
@@ -211,7 +213,12 @@ def _partition(call: Call, plan: Plan, data: bytes, payloads: dict[range, tuple[
 
 
 def _representation(tensor: TensorInfo) -> Sequence[object]:
-    return tensor.shape, tensor.dtype, tensor.quantization, [axis for axis in tensor.dim_order if tensor.shape[axis] != 1]
+    return (
+        tensor.shape,
+        tensor.dtype,
+        tensor.quantization,
+        [axis for axis in tensor.dim_order if tensor.shape[axis] != 1],
+    )
 
 
 def _initial(buffer: Tensor, wanted: TensorInfo, data: bytes) -> np.ndarray:

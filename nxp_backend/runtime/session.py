@@ -53,7 +53,9 @@ class Session:
         self._handle = self._bridge.nxp_new()
         self._close = weakref.finalize(self, _delete, self._bridge, self._handle, self._file)
         name, planned = self._method.name, bridge.buffers(self._planned)
-        if complaint := self._bridge.nxp_load(self._handle, bridge.buffers([self._file]), name.encode(), planned, len(planned)):
+        if complaint := self._bridge.nxp_load(
+            self._handle, bridge.buffers([self._file]), name.encode(), planned, len(planned)
+        ):
             raise FileFormatError(f"ExecuTorch cannot load method {name!r}: {_sentence(complaint)}")
 
     def reset(self) -> None:
@@ -66,7 +68,9 @@ class Session:
         """Gives the bytes and the shape of each output."""
         plan = self._method.plan
         values = [plan.values[index] for index in plan.outputs]
-        outputs = [np.empty(v.nbytes if isinstance(v, Tensor) else 1 if isinstance(v, bool) else 8, np.uint8) for v in values]
+        outputs = [
+            np.empty(v.nbytes if isinstance(v, Tensor) else 1 if isinstance(v, bool) else 8, np.uint8) for v in values
+        ]
         results = bridge.buffers(outputs)
         failures: list[BaseException] = []
 
