@@ -8,9 +8,8 @@ from .editor import Editor, Stage
 __all__ = ["optimize"]
 
 # Of the rules for one operator, the earlier is tried first.
-SIMPLIFY = (
+_TIDY = (
     layout.merge_reshapes,
-    layout.merge_transposes,
     slices.merge_slices,
     slices.slice_of_concatenation,
     slices.slice_of_pad,
@@ -20,14 +19,19 @@ SIMPLIFY = (
     slices.merge_pads,
     fusion.fuse_activation,
     fusion.fuse_pad,
+    weights.fold_strided_slices,
+)
+_MOVE_LAYOUTS = (
+    layout.merge_transposes,
     weights.fold_transpose_before,
     weights.fold_transpose_after,
-    weights.fold_strided_slices,
     layout.sink_layout_move,
     layout.reduce_before_transposing,
 )
 STAGES = (
-    Stage(SIMPLIFY, wide=[channels.fold_channel_moves, layout.relayout_region]),
+    # Shuffles first, while each is still a reshape, a transpose and a reshape in a row.
+    Stage(_TIDY, wide=[channels.fold_channel_moves]),
+    Stage(_TIDY + _MOVE_LAYOUTS, wide=[layout.relayout_region, channels.fold_channel_moves]),
     # What no layer before could take in, the layer after may.
     Stage([weights.fold_slice_before]),
     # Last, because the rules above see more in one wide concatenation.

@@ -1,12 +1,14 @@
-"""A rough cost of nodes, to choose between equal graphs. The unit is a byte read or written."""
+"""A rough cost of nodes on an NPU, to choose between equal graphs. The unit is a byte written by a compute operator."""
 
 from collections.abc import Iterable
 
 from ..ir import Node, Op
-from ..ir.ops import WEIGHTED
+from ..ir.ops import MOVES, WEIGHTED
 
 OPERATOR_COST = 256  # of starting one
-_MULTIPLY_ADDS_PER_BYTE = 32
+CHANNELS_AT_ONCE = 8  # fewer take just as long
+_MULTIPLY_ADDS_PER_BYTE = 64
+_COPY_COST = 2
 
 
 def cost(nodes: Iterable[Node]) -> int:
@@ -14,10 +16,11 @@ def cost(nodes: Iterable[Node]) -> int:
 
 
 def _node_cost(node: Node) -> int:
-    out = node.output
     if node.op is Op.RESHAPE:
         return 1
-    if node.op is Op.SLICE:
-        return OPERATOR_COST + 2 * out.nbytes
-    multiply_adds = out.size * node.inputs[1].size // out.shape[-1] if node.op in WEIGHTED else 0
-    return OPERATOR_COST + sum(x.nbytes for x in (*node.inputs, out)) + multiply_adds // _MULTIPLY_ADDS_PER_BYTE
+    channels = node.output.shape[-1] if node.output.rank else 1
+    written = node.output.nbytes // channels * (channels + -channels % CHANNELS_AT_ONCE)
+    if node.op in MOVES:
+        return OPERATOR_COST + _COPY_COST * written
+    weights = node.inputs[1].size if node.op in WEIGHTED else 0
+    return OPERATOR_COST + written + weights + written * weights // channels // _MULTIPLY_ADDS_PER_BYTE

@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from ..errors import UnsupportedError
 from ..ir import Node, Op, Shape, Tensor
 from ..ir.ops import BINARY, REDUCTIONS, UNARY
+from .cost import OPERATOR_COST
 from .editor import Editor, Replacement, rewrite
 
 LAYOUT_MOVES = (Op.RESHAPE, Op.TRANSPOSE)
 # Operators that can do the same work with their axes in any order.
 _ANY_LAYOUT = UNARY | BINARY | {Op.CONCATENATION, Op.MIRROR_PAD, Op.PAD, Op.SLICE}
-# What starting an operator costs, in bytes moved.
-_OPERATOR_COST = 256
 
 
 @dataclass(frozen=True)
@@ -96,6 +95,9 @@ class Layout:
     def redo(self, b: Editor, node: Node, inputs: Sequence[Tensor]) -> Tensor:
         """What `node` does in the outer layout, done in the inner one."""
 
+        if not self.perm and math.prod(self.inner[:-3]) > math.prod(self.outer[:-3]):
+            raise UnsupportedError("an NPU works through three axes at a time")
+
         def carry(option: str, plain: object) -> tuple:
             return self.carry(node[option], [plain] * len(self.outer), [plain] * len(self.inner))
 
@@ -109,7 +111,7 @@ class Layout:
 
     def cost(self, x: Tensor) -> int:
         """Of moving `x` between the two layouts. A reshape copies nothing."""
-        return _OPERATOR_COST + x.nbytes if self.perm else 1
+        return OPERATOR_COST + x.nbytes if self.perm else 1
 
 
 @rewrite(Op.RESHAPE)
