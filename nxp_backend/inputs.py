@@ -1,11 +1,12 @@
 """Fits what a caller passes to what a program expects, or says why it does not fit."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 
 from .errors import DataError
 
@@ -57,7 +58,36 @@ def as_tensor(value: object, name: str) -> torch.Tensor:
 
 
 def conform(values: Sequence[object], specs: Sequence[TensorSpec]) -> list[torch.Tensor]:
-    if len(values) != len(specs):
-        names = ", ".join(spec.name for spec in specs)
-        raise DataError(f"The model takes {len(specs)} input{'s' * (len(specs) != 1)} ({names}), not {len(values)}.")
+    _require_count(len(values), specs)
     return [spec.conform(value) for value, spec in zip(values, specs)]
+
+
+def _require_count(count: int, specs: Sequence[TensorSpec]) -> None:
+    if count != len(specs):
+        names = ", ".join(spec.name for spec in specs)
+        raise DataError(f"The model takes {len(specs)} input{'s' * (len(specs) != 1)} ({names}), not {count}.")
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A model's inputs, and how they nest in its (args, kwargs)."""
+
+    inputs: tuple[TensorSpec, ...]
+    structure: pytree.TreeSpec
+
+    def flatten(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, ignore_extra: bool = False
+    ) -> list[Any]:
+        """Takes the inputs nested as the model took them, or already flat."""
+        places, named = pytree.tree_unflatten(range(len(self.inputs)), self.structure)
+        if not kwargs and not any(isinstance(value, tuple | list | Mapping) for value in args[: len(self.inputs)]):
+            leaves = list(args[: len(self.inputs)] if ignore_extra else args)
+            _require_count(len(leaves), self.inputs)
+            return leaves
+        given = dict(zip(named, args[len(places) :])) | dict(kwargs or {})
+        paths = [path for path, _ in pytree.tree_flatten_with_path((places, named))[0]]
+        try:
+            return [pytree.key_get((args, given), path) for path in paths]
+        except (KeyError, IndexError, TypeError, AttributeError):
+            names = pytree.tree_map(lambda index: self.inputs[index].name, (*places, *named.values()))
+            raise DataError(f"The model takes its inputs nested as {names}.") from None

@@ -1,0 +1,7 @@
+"""A file for each family of operators, with its quantization rule and its lowering. Importing one registers it."""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,0 +1,57 @@
+"""ReLU and its bounded relatives."""
+
+import math
+
+from ..fx.nodes import aten
+from ..ir import Activation, Op, Tensor
+from ..ir.ops import WITH_ACTIVATION
+from .arithmetic import binary
+from .lowering import Lowering
+from .registry import Kind, Rule, converter
+from .values import Value
+
+_CLAMP = Rule(Kind.CLAMPS)
+
+
+@converter(aten.clamp.default, aten.hardtanh.default, aten.clamp_min.default, aten.relu.default, rule=_CLAMP)
+def clamp(b: Lowering, x: Value, low: float | None = 0, high: float | None = None) -> Value:
+    """Rounding keeps order, so clamping the integers is the same as quantizing the clamped values."""
+    bounds = (-math.inf if low is None else low, math.inf if high is None else high)
+    wanted = b.wanted
+    steps = tuple(wanted.quantize(bounds))
+    fitting = [kind for kind in Activation if tuple(wanted.quantize(kind.bounds)) == steps]
+    fitting.sort(key=lambda kind: kind.bounds != bounds)
+    if fitting and x.q == wanted and (fused := _fused(b, x.tensor, fitting[0])):
+        return x.holding(fused)
+    if x.q == wanted and steps == wanted.limits:
+        return x
+    if Activation.RELU in fitting:
+        return x.holding(b.emit(Op.RELU, x.tensor, quantization=wanted))
+    x = b.value(x, wanted)
+    if Activation.RELU6 in fitting:  # unlike RELU, it does not rescale in TFLite Micro
+        return x.holding(b.emit(Op.RELU6, x.tensor))
+    for op, bound, step, limit in zip((Op.MAXIMUM, Op.MINIMUM), bounds, steps, wanted.limits):
+        if step != limit:
+            x = binary(b, op, x, b.value(bound, wanted))
+    return x
+
+
+def _fused(b: Lowering, x: Tensor, activation: Activation) -> Tensor | None:
+    """The operator that has just made `x`, again, with the activation. The first is dropped as dead."""
+    if len(b.nodes) <= b.unit_start:
+        return None
+    last = b.nodes[-1]
+    if last.output is not x or last.op not in WITH_ACTIVATION or last["activation"] is not Activation.NONE:
+        return None
+    b.origin = last.origin
+    return b.emit(last.op, *last.inputs, quantization=x.q, **{**last.options, "activation": activation})
+
+
+@converter(aten.relu6.default, rule=_CLAMP)
+def relu6(b: Lowering, x: Value) -> Value:
+    return clamp(b, x, 0, 6)
+
+
+@converter(aten.clamp_max.default, rule=_CLAMP)
+def clamp_max(b: Lowering, x: Value, high: float) -> Value:
+    return clamp(b, x, None, high)

@@ -1,0 +1,218 @@
+"""Calls converters: turns a node's arguments into values, and finds the quantization that its result should have."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+from torch.utils import _pytree as pytree
+
+from ..errors import UnsupportedError
+from ..fx.constants import Constants
+from ..fx.copies import copied_input
+from ..fx.nodes import (
+    arguments,
+    dtype_of,
+    example,
+    first_input,
+    is_float,
+    is_getitem,
+    operator_name,
+    operator_of,
+    origin,
+)
+from ..fx.qdq import DEQUANTIZE_CHANNELS, is_dequantize, is_quantize, parameters, quantization_of
+from ..fx.runner import call
+from ..ir import Quantization
+from ..targets import Target
+from .lowering import Lowering
+from .registry import CONVERTERS, RENAMES, Converter, Kind, Rule
+from .tables import look_up
+from .values import Constant, Value
+
+_ITEM, _COPY = Converter(RENAMES, None), Converter(RENAMES, lambda b, x, *_: x)
+# Fine enough for a fixed output scale, and with a zero point that every operator takes.
+_STAND_IN = Quantization.of(1 / 128)
+
+
+def converter_of(node: Node) -> Converter | None:
+    return _ITEM if is_getitem(node) else _COPY if copied_input(node) else CONVERTERS.get(operator_of(node))
+
+
+def rule_of(node: Node) -> Rule:
+    """The rule of a node that is known to have a converter."""
+    found = converter_of(node)
+    assert found is not None
+    return found.rule
+
+
+def constant_of(node: Node, constants: Constants) -> Constant:
+    scale, zero_point = _grid(node, constants)
+    return Constant(constants[node].numpy(), None if scale is None else scale.numpy(), zero_point)
+
+
+def _grid(node: Node, constants: Constants) -> tuple[torch.Tensor | None, int]:
+    """The scales and zero point of a dequantized constant, followed through whatever moved it since."""
+    if is_dequantize(node):
+        scale, zero_point, *_ = parameters(node)
+        return torch.tensor(scale, dtype=torch.float32), zero_point
+    if operator_of(node) is DEQUANTIZE_CHANNELS:
+        _, scales, zero_points, axis, *_ = map_arg(node.args, constants.__getitem__)  # type: ignore[misc]
+        if zero_points is not None and zero_points.any():
+            raise UnsupportedError("it has a constant with a zero point for each channel")
+        return scales.float().reshape(-1, *[1] * (constants[node].dim() - 1 - axis)), 0
+    found = converter_of(node)
+    if found is None or found.rule.kind not in (Kind.MOVES, Kind.RENAMES) or len(node.all_input_nodes) != 1:
+        return None, 0
+    source = first_input(node)
+    scale, zero_point = _grid(source, constants)
+    if scale is not None and scale.dim():
+        if not isinstance(constants[source], torch.Tensor) or not isinstance(constants[node], torch.Tensor):
+            return None, 0
+        everywhere = scale.expand(constants[source].shape).contiguous()
+        scale = call(node, lambda _: everywhere)
+    return scale, zero_point
+
+
+def lower_together(b: Lowering, body: Sequence[Node], values: dict[Node, Any], constants: Constants) -> None:
+    """Adds to `values` the results of float nodes that have no quantize node between them."""
+    goals = _goals(body)
+    b.unit_start, b.allowed_steps = len(b.nodes), 1
+    if len(body) > 1 and not _is_one_with_its_activation(body) and (source := _pointwise_source(body, constants)):
+        # The edge dialect spells hardswish, SiLU and the like as several operators.
+        b.origin, b.goal = origin(body[-1]), goals[body[-1]]
+        values[body[-1]] = look_up(b, values[source[0]], _as_function(body, constants))
+        return
+    for node in body:
+        b.goal = goals[node]
+        values[node] = _lower(b, node, lambda n: constant_of(n, constants) if n in constants else values[n], constants)
+
+
+def refusal(node: Node, target: Target, constants: Constants) -> str | None:
+    """Why the target could not run this float node once it was quantized, or None if it could."""
+    b = Lowering(target, trial=True)
+    b.goal = _STAND_IN
+
+    def stand_in(source: Node) -> Value | Constant:
+        if source in constants:
+            return Constant(constants[source].numpy())
+        quantization = _STAND_IN if is_float(source) else None
+        return Value.plain(b.input(example(source).shape, quantization))
+
+    try:
+        if is_getitem(node):
+            return refusal(first_input(node), target, constants)
+        weights = weights_of(node)
+        if weights is not None and weights[0] in constants:
+            zeros = np.broadcast_to(np.float32(0), example(weights[0]).shape)
+            quantized = {weights[0]: Constant(zeros, np.ones((), np.float32))}
+            _lower(b, node, lambda source: quantized.get(source) or stand_in(source), constants)
+        else:
+            _lower(b, node, stand_in, constants)
+    except UnsupportedError as reason:
+        return str(reason)
+    return None
+
+
+def weights_of(node: Node) -> tuple[Node, int | None] | None:
+    """The node that holds the operator's weights, and their output-channel axis or None for one scale."""
+    found = converter_of(node)
+    if found is None or found.rule.weights is None:
+        return None
+    given = arguments(node)
+    name, axis = found.rule.weights(given)
+    return given[name], axis
+
+
+def _lower(b: Lowering, node: Node, value_of: Callable[[Node], Any], constants: Constants) -> Any:
+    found = converter_of(node)
+    if found is None:
+        raise UnsupportedError(f"there is no converter for {operator_name(node)}")
+    if is_getitem(node):
+        return value_of(first_input(node))[node.args[1]]
+    _require_plain_tensors(node, constants)
+    b.origin, b.shape = origin(node), tuple(getattr(example(node), "shape", ()))
+    if found.lower is None:
+        if not (source := _pointwise_source([node], constants)):
+            raise UnsupportedError("it is not a function of one tensor alone")
+        return look_up(b, value_of(source[0]), _as_function([node], constants))
+    result = found.lower(b, *map_arg(list(arguments(node).values()), value_of))  # type: ignore[misc]
+    for item in node.users:
+        if is_getitem(item) and item.users and result[item.args[1]] is None:
+            raise UnsupportedError(f"its result {item.args[1]} is used, and TFLite's operator has no such result")
+    return result
+
+
+def _require_plain_tensors(node: Node, constants: Constants) -> None:
+    activations = [source for source in node.all_input_nodes if source not in constants]
+    results = [item for item in node.users if is_getitem(item)] or [node]
+    for tensor in pytree.tree_leaves([example(n) for n in (*node.all_input_nodes, *results)]):
+        if tensor is not None and not (
+            isinstance(tensor, torch.Tensor) and all(isinstance(n, int) for n in tensor.shape)
+        ):
+            raise UnsupportedError("its shapes or arguments depend on the data")
+        if tensor is not None and not tensor.numel():
+            raise UnsupportedError("it has an empty tensor")
+        if tensor is not None and (tensor.is_floating_point() or tensor.is_complex()) and tensor.dtype != torch.float32:
+            raise UnsupportedError(f"it works on {tensor.dtype}, not on float32")
+    if rule_of(node).indexes:
+        return
+    for tensor in (*activations, *results):
+        if dtype_of(tensor) not in (torch.float32, None):
+            raise UnsupportedError(f"it works on {dtype_of(tensor)}, not on float32")
+
+
+def _goals(body: Sequence[Node]) -> dict[Node, Quantization | None]:
+    """Quantizing commutes with clamps and moves, so a later quantize node sets the goal through them."""
+    goals: dict[Node, Quantization | None] = {}
+    for node in reversed(body):
+        direct = [quantization_of(user) for user in node.users if is_quantize(user)]
+        later = [goals.get(user) for user in node.users if _commutes_with_quantizing(user)]
+        goals[node] = next(filter(None, direct + later), None)
+    return goals
+
+
+def _commutes_with_quantizing(node: Node) -> bool:
+    found = converter_of(node)
+    return found is not None and found.rule.kind in (Kind.CLAMPS, Kind.MOVES, Kind.RENAMES)
+
+
+def _is_one_with_its_activation(body: Sequence[Node]) -> bool:
+    first = converter_of(body[0])
+    return first is not None and first.lower is not None and all(map(_commutes_with_quantizing, body[1:]))
+
+
+def _pointwise_source(body: Sequence[Node], constants: Constants) -> list[Node]:
+    """The dequantize nodes that the body reads, if it is a function of one tensor, element by element."""
+    inside = set(body)
+    sources = [n for node in body for n in node.all_input_nodes if n not in inside and n not in constants]
+    scalars = [constants[n] for node in body for n in node.all_input_nodes if n in constants]
+    fits = (
+        all(_is_pointwise(node) and (node is body[-1] or inside.issuperset(node.users)) for node in body)
+        and len({first_input(n) if is_dequantize(n) else n for n in sources}) == 1
+        and all(example(node).shape == example(sources[0]).shape for node in body)
+        and all(bool((value == value.flatten()[0]).all()) for value in scalars)
+    )
+    return sources if fits else []
+
+
+def _is_pointwise(node: Node) -> bool:
+    found = CONVERTERS.get(operator_of(node))
+    return found.lower is None or _is_tagged(node) if found else _is_tagged(node)
+
+
+def _is_tagged(node: Node) -> bool:
+    tags = getattr(operator_of(node), "tags", ())
+    return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+
+
+def _as_function(body: Sequence[Node], constants: Constants) -> Callable[[np.ndarray], np.ndarray]:
+    def function(inputs: np.ndarray) -> np.ndarray:
+        values, x = {}, torch.from_numpy(inputs)
+        for node in body:
+            values[node] = call(node, lambda n: constants[n].flatten()[0] if n in constants else values.get(n, x))
+        return values[body[-1]].numpy()
+
+    return function

@@ -1,0 +1,84 @@
+"""Operators that only move values: reshapes, permutes, slices, concatenation and padding."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from ..errors import UnsupportedError
+from ..fx.nodes import aten
+from .lowering import Lowering
+from .registry import MOVES, RENAMES, converter
+from .values import Operand, Value
+
+
+def _with_copies(*names: str) -> list[Any]:
+    """Each named overload, and its `_copy` twin from the edge dialect where there is one."""
+    found = []
+    for name in names:
+        packet, _, overload = name.partition(".")
+        twins = [getattr(aten, packet), getattr(aten, f"{packet}_copy", None)]
+        found += [getattr(twin, overload or "default") for twin in twins if hasattr(twin, overload or "default")]
+    return found
+
+
+@converter(
+    *_with_copies("view", "reshape", "_unsafe_view", "flatten.using_ints", "unflatten.int"),
+    *_with_copies("squeeze", "squeeze.dim", "squeeze.dims", "unsqueeze"),
+    rule=RENAMES,
+)
+def reshape(b: Lowering, x: Value, *_: Any) -> Value:
+    return b.view(x, b.shape)
+
+
+@converter(*_with_copies("permute"), rule=MOVES)
+def permute(b: Lowering, x: Value, dims: Sequence[int]) -> Value:
+    return x.permuted(tuple(dim % x.rank for dim in dims))
+
+
+@converter(*_with_copies("transpose.int", "t"), rule=MOVES)
+def transpose(b: Lowering, x: Value, first: int = 0, second: int = -1) -> Value:
+    dims = list(range(x.rank))
+    if dims:
+        dims[first], dims[second] = dims[second], dims[first]
+    return x.permuted(tuple(dims))
+
+
+@converter(*_with_copies("slice.Tensor"), rule=MOVES)
+def slice_(b: Lowering, x: Value, dim: int, start: int | None, end: int | None, step: int = 1) -> Value:
+    taken = range(x.shape[dim])[start:end:step]
+    return x.holding(b.narrow(x.tensor, x.position(dim), taken.start, len(taken), step))
+
+
+@converter(*_with_copies("select.int"), rule=MOVES)
+def select(b: Lowering, x: Value, dim: int, index: int) -> Value:
+    return b.view(slice_(b, x, dim, index, index + 1 or None), b.shape)
+
+
+@converter(*_with_copies("split_with_sizes"), rule=MOVES)
+def split(b: Lowering, x: Value, sizes: Sequence[int], dim: int) -> list[Value | None]:
+    ends = list(accumulate(sizes))
+    return [slice_(b, x, dim, end - size, end) if size else None for size, end in zip(sizes, ends)]
+
+
+@converter(*_with_copies("split.Tensor"), rule=MOVES)
+def split_evenly(b: Lowering, x: Value, size: int, dim: int) -> list[Value]:
+    return [slice_(b, x, dim, start, start + size) for start in range(0, x.shape[dim], size)]
+
+
+@converter(aten.cat.default, rule=MOVES)
+def cat(b: Lowering, parts: Sequence[Operand], dim: int) -> Value:
+    tensors, order = b.aligned([b.value(part, b.wanted) for part in parts])
+    return Value(b.concatenate(tensors, order.index(dim % len(order))), order)
+
+
+@converter(aten.constant_pad_nd.default, rule=MOVES)
+def constant_pad(b: Lowering, x: Value, amounts: Sequence[int], value: float) -> Value:
+    """PyTorch lists the last axis first, and crops where an amount is negative."""
+    x, pads = b.value(x, b.wanted), [(0, 0)] * x.rank
+    for back, (before, after) in enumerate(zip(amounts[::2], amounts[1::2]), start=1):
+        size = x.shape[-back] + min(before, 0) + min(after, 0)
+        if size <= 0:
+            raise UnsupportedError("it crops away its whole input")
+        x = x.holding(b.narrow(x.tensor, x.position(-back), -min(before, 0), size))
+        pads[x.position(-back)] = max(before, 0), max(after, 0)
+    return x.holding(b.pad(x.tensor, pads, int(x.q.quantize(value))))

@@ -1,0 +1,93 @@
+"""The one table of operators. The quantizer, the partitioner and the support page all read it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, TypeVar
+
+from torch._ops import OpOverload
+
+from ..ir import Op, Quantization
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Kind(Enum):
+    """How an operator's output relates to its inputs, which decides its scale."""
+
+    COMPUTES = auto()  # new values, with a scale of their own
+    CLAMPS = auto()  # the same values within bounds: fused into the operator before, if that takes an activation
+    SELECTS = auto()  # some of the values, or averages of them: one scale for inputs and output
+    MOVES = auto()  # as SELECTS, with no arithmetic at all
+    RENAMES = auto()  # as MOVES, with no work at all
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How an operator is quantized. Every float argument that depends on the model's inputs becomes an integer."""
+
+    kind: Kind = Kind.COMPUTES
+    fixed_output: Quantization | None = None
+    takes_activation: bool = False
+    # Positions of the arguments that are quantized like activations even when they are constant.
+    operands: tuple[int, ...] = (0,)
+    # Given the arguments by name: the name of the weights, and their output-channel axis or None for one scale.
+    weights: Callable[[dict[str, Any]], tuple[str, int | None]] | None = None
+    # The TFLite operator whose limits on the target may also call for a shared scale or for zero points of 0.
+    bound_by: Op | None = None
+    # Whether it may take or give integer indices, which are not quantized. Others work on floats alone.
+    indexes: bool = False
+
+    @property
+    def shares_scale(self) -> bool:
+        return self.kind in (Kind.SELECTS, Kind.MOVES, Kind.RENAMES)
+
+
+@dataclass(frozen=True)
+class Converter:
+    """`lower` takes a `Lowering` and the ATen arguments. Without it, the operator is lowered from its 256 results."""
+
+    rule: Rule
+    lower: Callable[..., Any] | None
+
+
+COMPUTES, SELECTS, MOVES, RENAMES = Rule(), Rule(Kind.SELECTS), Rule(Kind.MOVES), Rule(Kind.RENAMES)
+CONVERTERS: dict[OpOverload, Converter] = {}
+DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
+
+
+def _register(table: dict[OpOverload, Any], operators: tuple[OpOverload, ...], entry: Any) -> None:
+    for op in operators:
+        if op in table:
+            raise ValueError(f"{op} is registered twice")
+        table[op] = entry
+
+
+def converter(*operators: OpOverload, rule: Rule = COMPUTES) -> Callable[[Function], Function]:
+    """Registers a function that emits TFLite operators. It gets every ATen argument, in the schema's order."""
+
+    def register(lower: Function) -> Function:
+        _register(CONVERTERS, operators, Converter(rule, lower))
+        return lower
+
+    return register
+
+
+def pointwise(*operators: OpOverload, rule: Rule = COMPUTES) -> None:
+    """Registers functions of one tensor, element by element."""
+    _register(CONVERTERS, operators, Converter(rule, None))
+
+
+def decomposition(*operators: OpOverload) -> Callable[[Function], Function]:
+    """Registers a PyTorch function that computes an operator from simpler ones, called as the operator was.
+
+    It runs before calibration, on operators that have no converter or that their converter refuses, and its result is
+    kept only if the target can run all of it. It returns `NotImplemented`, or raises `UnsupportedError` with a reason,
+    for the cases that it cannot help.
+    """
+
+    def register(function: Function) -> Function:
+        _register(DECOMPOSITIONS, operators, function)
+        return function
+
+    return register

@@ -1,0 +1,73 @@
+"""What `compile` returns."""
+
+import os
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from .capture import signature_of
+from .files import write_atomically
+from .fx.nodes import arguments
+from .fx.runner import Runner
+from .inputs import conform
+from .ir import Quantization
+from .partitioner.delegate_op import Call
+from .partitioner.lowered import Lowered
+from .partitioner.outline import output_names
+from .report import Report
+from .validation import validate
+
+
+class CompiledModel:
+    """A model lowered for one target. It runs on the host, and saves as a `.pte`."""
+
+    def __init__(self, lowered: Lowered) -> None:
+        self.lowered = lowered
+        self.target = lowered.target.name
+        self.partitions = lowered.partitions
+        self._signature = signature_of(lowered.outline.module)
+        self.inputs = self._signature.inputs
+        self.output_names = output_names(lowered.quantized)
+        floats: tuple[list[Quantization | None], ...] = [None] * len(self.inputs), [None] * len(self.output_names)
+        self.input_quantization, self.output_quantization = lowered.encodings or floats
+
+    def run(self, *inputs: Any, **named: Any) -> tuple[torch.Tensor, ...]:
+        """One call, with the NPU simulated. State carries over to the next call."""
+        return tuple(self._runner(conform(self._signature.flatten(inputs, named), self.inputs)))
+
+    def reset(self) -> None:
+        """Puts the state back to what it was in the model."""
+        self._runner.reset()
+
+    def validate(self, samples: Iterable[Any]) -> None:
+        """Raises `ValidationError`, naming the first operator that disagrees with PyTorch. `run`'s state is untouched."""
+        validate(self.lowered, self.partitions, samples)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_atomically(path, self.pte)
+
+    @cached_property
+    def pte(self) -> bytes:
+        from .partitioner.hooks import to_executorch
+
+        # The names under which ExecuTorch's own tools store a program's int8 boundary.
+        constants = {
+            f"{side}{index}_{field}": value
+            for side, encodings in (("input", self.input_quantization), ("output", self.output_quantization))
+            for index, encoding in enumerate(encodings)
+            if encoding
+            for field, value in (("scale", encoding.scale), ("zp", encoding.zero_point))
+        }
+        return to_executorch(self.lowered.outline.module, self.lowered.target, constants).buffer
+
+    @cached_property
+    def report(self) -> Report:
+        return Report(self.target, len(self.partitions), self.lowered.cpu_operators)
+
+    @cached_property
+    def _runner(self) -> Runner:
+        outline = self.lowered.outline
+        calls = {node: Call(p.tflite, arguments(node)["layout"]) for node, p in zip(outline.calls, self.partitions)}
+        return Runner(outline.module, calls)

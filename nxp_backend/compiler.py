@@ -1,0 +1,42 @@
+"""The one call that takes a model all the way."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from .capture import capture
+from .compiled import CompiledModel
+from .partitioner.lowered import lower
+from .partitioner.options import KeepOnCpu, MemoryGoal, require_choice
+from .quantizer.post_training import quantize_module
+from .targets import DEFAULT_TARGET, get_target
+
+
+def compile(
+    model: torch.nn.Module | ExportedProgram,
+    calibration: Iterable[Any],
+    target: str = DEFAULT_TARGET,
+    *,
+    example_inputs: Any = None,
+    io: str = "float",
+    optimize: str = "speed",
+    sram_budget: int | None = None,
+    effort: str = "accurate",
+    activations: str = "int8",
+    keep_on_cpu: Any = (),
+) -> CompiledModel:
+    """Quantizes `model` on `calibration`, and lowers it for `target`. The model itself is not changed.
+
+    `calibration` is an iterable of tensors or input tuples, or a `DataLoader`. Its first item gives the shapes and
+    the memory format, unless `example_inputs` does. docs/api.md describes each option.
+    """
+    chip, keep = get_target(target), KeepOnCpu(keep_on_cpu)
+    require_choice("io", io, "float", "int8")
+    require_choice("effort", effort, "fast", "accurate")
+    require_choice("activations", activations, "int8", "mixed")
+    goal = MemoryGoal(optimize, sram_budget, float_io=io == "float")
+    module, samples = capture(model, calibration, example_inputs)
+    quantized = quantize_module(module, samples, chip, keep)
+    return CompiledModel(lower(quantized, chip, goal, keep))

@@ -1,0 +1,138 @@
+"""Brings an exported module to one form: no write but the `copy_` nodes at its end that store the new state."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torch.utils import _pytree as pytree
+
+from ..errors import ModelError
+from ..inputs import TensorSpec
+from .aliasing import Aliases, written
+from .constants import attribute, remove_dead_nodes
+from .nodes import arguments, aten, dtype_of, example, first_input, operator_of, pin_origin, placeholders, retarget
+
+_GRAD_MODE_BLOCKS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+
+
+def require_static_shapes(module: GraphModule) -> None:
+    for node in placeholders(module.graph):
+        sizes = getattr(example(node), "shape", [example(node)])
+        if any(isinstance(size, torch.SymInt) and not size.node.expr.is_number for size in sizes):
+            raise ModelError(
+                f"Input {node.name} has the dynamic shape {list(sizes)}, and an NPU needs fixed ones. "
+                "Export without `dynamic_shapes`, once for each shape that you need."
+            )
+
+
+def export(module: GraphModule) -> ExportedProgram:
+    """Exports an exported module again, for inputs like those that its placeholders describe."""
+    values = [example(node) for node in placeholders(module.graph)]
+    leaves = [TensorSpec.of("", value).zeros() if isinstance(value, torch.Tensor) else value for value in values]
+    structure: Any = getattr(module, "_in_spec", None)
+    args, kwargs = pytree.tree_unflatten(leaves, structure) if structure else (leaves, {})
+    return torch.export.export(module, tuple(args), kwargs, strict=False)
+
+
+def functionalized(module: GraphModule) -> GraphModule:
+    """Edits `module` where that is simple, and otherwise has PyTorch trace a new one."""
+    require_static_shapes(module)
+    _remove_guards(module)
+    for node in module.graph.nodes:
+        if node.op == "call_function":
+            pin_origin(node)
+    blocks = any(getattr(node.target, "__name__", "") in _GRAD_MODE_BLOCKS for node in module.graph.nodes)
+    if not _remove_plain_writes(module) or blocks:
+        module.recompile()
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            module = export(module).run_decompositions({}).module()
+        _remove_guards(module)
+    for store in stores(module):
+        store.replace_all_uses_with(_stored_value(store))
+    for node in module.graph.find_nodes(op="call_function", target=aten.view.default):
+        retarget(node, aten.reshape.default)  # rewrites may change strides, and only `view` minds
+    return module
+
+
+def stores(module: GraphModule) -> list[Node]:
+    """The nodes that write a buffer's or an input's new value."""
+    return module.graph.find_nodes(op="call_function", target=aten.copy_.default)
+
+
+def _stored_value(store: Node) -> Node:
+    value = store.args[1]
+    assert isinstance(value, Node)
+    return value
+
+
+def with_own_tensors(module: GraphModule) -> GraphModule:
+    """An exported module shares its tensors with the caller's model. This gives it contiguous copies."""
+    for node in module.graph.find_nodes(op="get_attr"):
+        if isinstance(tensor := attribute(module, node), torch.Tensor):
+            path, _, name = str(node.target).rpartition(".")
+            copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+            if isinstance(tensor, torch.nn.Parameter):
+                copy = torch.nn.Parameter(copy, tensor.requires_grad)
+            setattr(module.get_submodule(path), name, copy)
+    return module
+
+
+def _remove_guards(module: GraphModule) -> None:
+    for node in module.graph.find_nodes(op="call_module", target="_guards_fn"):
+        module.graph.erase_node(node)
+    for node in module.graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        module.graph.erase_node(node)
+    remove_dead_nodes(module)
+
+
+def _remove_plain_writes(module: GraphModule) -> bool:
+    """Turns `relu_` into `relu` and so on, and says whether that left the graph in the wanted form."""
+    aliases = Aliases(module.graph)
+    replacements, final_stores = {}, []
+    for node in module.graph.nodes:
+        if not (targets := written(node)):
+            continue
+        now, root = aliases.position[node], aliases.root[targets[0]]
+        seen_later = any(
+            aliases.position[member] < now < aliases.position[user]
+            for member in aliases.members[root]
+            for user in member.users
+        )
+        if seen_later or targets != [first_input(node)]:
+            return False
+        if aliases.outlives_the_call(root):
+            if not _is_whole_store(node, root, aliases):
+                return False
+            final_stores.append(node)
+        elif (pure := _pure_twin(node)) is not None:
+            replacements[node] = pure
+        else:
+            return False
+    for node, pure in replacements.items():
+        retarget(node, pure)
+    for node in final_stores:
+        node.replace_all_uses_with(_stored_value(node))
+        module.graph.output_node().prepend(node)
+    return True
+
+
+def _is_whole_store(node: Node, root: Node, aliases: Aliases) -> bool:
+    if operator_of(node) is not aten.copy_.default or node.args[0] is not root or len(aliases.writers[root]) > 1:
+        return False
+    value = node.args[1]
+    if not isinstance(value, Node) or aliases.outlives_the_call(value) or aliases.is_written_after(value, node):
+        return False
+    return (example(value).shape, dtype_of(value)) == (example(root).shape, dtype_of(root))
+
+
+def _pure_twin(node: Node) -> OpOverload | None:
+    op = operator_of(node)
+    packet = getattr(aten, op.overloadpacket.__name__.removesuffix("_"), None) if op.namespace == "aten" else None
+    pure = getattr(packet, op._overloadname, None)
+    if pure is None or pure._schema.is_mutable or [p.name for p in pure._schema.arguments] != list(arguments(node)):
+        return None
+    # In place, the result has the dtype of the first input; out of place, that of the widest.
+    return pure if all(dtype_of(n) in (dtype_of(node), torch.bool) for n in node.all_input_nodes) else None

@@ -1,0 +1,139 @@
+"""What a node computes, from what, and where it came from."""
+
+import operator
+import re
+from collections.abc import Callable
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx import Graph, Node
+
+from ..ir import Origin
+
+aten = torch.ops.aten
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+_TORCH_FOLDER = str(PurePath(torch.__file__).parent / "_")[:-1]
+_PROVENANCE = ("nn_module_stack", "stack_trace", "custom", "from_node")
+
+
+def operator_of(node: Node) -> Any:
+    """The function that a node calls, with an edge operator taken as its ATen original."""
+    if node.op != "call_function":
+        return None
+    return node.target if isinstance(node.target, OpOverload) else getattr(node.target, "_op", node.target)
+
+
+def operator_name(node: Node) -> str:
+    op = operator_of(node)
+    return str(op.overloadpacket) if isinstance(op, OpOverload) else getattr(op, "__name__", str(node.target))
+
+
+def is_getitem(node: Node) -> bool:
+    return node.target is operator.getitem
+
+
+def first_input(node: Node) -> Node:
+    return node.all_input_nodes[0]
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """Every argument by name, in the schema's order, with defaults filled in."""
+    schema = operator_of(node)._schema.arguments
+    given = {parameter.name: value for parameter, value in zip(schema, node.args)} | dict(node.kwargs)
+    return {parameter.name: given.get(parameter.name, parameter.default_value) for parameter in schema}
+
+
+def example(node: Node) -> Any:
+    """A stand-in for the node's result: its shape, strides and dtype, without data."""
+    return node.meta.get("val")
+
+
+def dtype_of(node: Node) -> torch.dtype | None:
+    return getattr(example(node), "dtype", None)
+
+
+def is_float(node: Node) -> bool:
+    return dtype_of(node) == torch.float32
+
+
+def is_index(node: Node) -> bool:
+    return dtype_of(node) in (torch.int32, torch.int64)
+
+
+def has_static_shape(node: Node) -> bool:
+    """Whether the node gives only tensors, with shapes that do not depend on the data."""
+    tensors = torch.utils._pytree.tree_leaves(example(node))
+    return all(isinstance(t, torch.Tensor) and all(isinstance(size, int) for size in t.shape) for t in tensors)
+
+
+def zeros_for(node: Node) -> Any:
+    """Real zeros with the shape, dtype and order of strides of the node's result."""
+    like = example(node)
+    if not isinstance(like, torch.Tensor):
+        return like
+    order = sorted(range(like.dim()), key=lambda axis: -like.stride(axis))
+    return torch.empty_permuted(like.shape, order, dtype=like.dtype).zero_()
+
+
+def placeholders(graph: Graph) -> list[Node]:
+    return graph.find_nodes(op="placeholder")
+
+
+def outputs(graph: Graph) -> list[Any]:
+    return torch.utils._pytree.tree_leaves(graph.output_node().args[0])
+
+
+def stand_in(graph: Graph, value: Any, dtype: torch.dtype | None = None) -> Any:
+    """What `example` should give for a node whose result is like `value`."""
+    if isinstance(value, list | tuple):
+        return [stand_in(graph, item) for item in value]
+    if not isinstance(value, torch.Tensor):
+        return value
+    mode = next((v.fake_mode for v in map(example, graph.nodes) if isinstance(v, FakeTensor)), None) or FakeTensorMode()
+    with torch.inference_mode(False):
+        meta = torch.empty_strided(value.shape, value.stride(), dtype=dtype or value.dtype, device="meta")
+        return FakeTensor(mode, meta, torch.device("cpu"))
+
+
+def derive(parent: Node, function: Callable[..., Any], *args: Any, like: Any, **kwargs: Any) -> Node:
+    """A new node at the graph's insertion point, which reports `parent`'s place in the model as its own."""
+    node = parent.graph.call_function(function, args, kwargs)
+    node.meta = {key: parent.meta[key] for key in _PROVENANCE if key in parent.meta} | {"val": like}
+    return node
+
+
+def retarget(node: Node, function: Callable[..., Any]) -> None:
+    """Replaces the node rather than changing it, because a graph indexes its nodes by target."""
+    with node.graph.inserting_before(node):
+        twin = node.graph.call_function(function, node.args, node.kwargs)
+    twin.meta = node.meta
+    node.replace_all_uses_with(twin)
+    node.graph.erase_node(node)
+
+
+def modules_of(node: Node) -> list[tuple[str, str]]:
+    """The name and qualified type of each module that the node ran in, outermost first."""
+    stack = node.meta.get("nn_module_stack", {}).values()
+    return [(name, kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__qualname__}") for name, kind in stack]
+
+
+def origin(node: Node) -> Origin:
+    """`meta["custom"]` is the one entry that outlives a second export, so an origin pinned there wins."""
+    if pinned := node.meta.get("custom", {}).get("nxp_origin"):
+        return Origin(*pinned)
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [f"{PurePath(file).name}:{line}" for file, line in frames if not file.startswith(_TORCH_FOLDER)]
+    modules = modules_of(node)
+    return Origin(operator_name(node), modules[-1][0] if modules else "", own[-1] if own else "")
+
+
+def remember(node: Node, **notes: Any) -> None:
+    node.meta["custom"] = node.meta.get("custom", {}) | notes
+
+
+def pin_origin(node: Node) -> None:
+    where = origin(node)
+    remember(node, nxp_origin=(where.operator, where.module, where.source))

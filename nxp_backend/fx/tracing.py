@@ -1,0 +1,124 @@
+"""Writes a PyTorch function into a graph, in place of one node.
+
+The function runs once on real tensors: zeros for activations, and the true values of constants. What it computes from
+constants alone is therefore folded, and the whole costs far less than an export.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from ..errors import UnsupportedError
+from .constants import Constants
+from .nodes import aten, derive, example, has_static_shape, is_getitem, stand_in, zeros_for
+
+_SHAPE_QUERIES = {aten.sym_size, aten.sym_numel, aten.sym_stride, aten.size, aten.is_contiguous, aten.dim}
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, parent: Node, constants: Constants) -> None:
+        super().__init__()
+        self.parent, self.constants = parent, constants
+        self.traced: dict[int, tuple[torch.Tensor, Node]] = {}  # holds the tensor so that its id stays its own
+
+    def argument(self, node: Node) -> Any:
+        if node in self.constants:
+            return self.constants[node].clone()
+        value = zeros_for(node)
+        self.traced[id(value)] = value, node
+        return value
+
+    def node_for(self, tensor: torch.Tensor) -> Node:
+        if id(tensor) in self.traced:
+            return self.traced[id(tensor)][1]
+        return self.constants.add(tensor)
+
+    def record(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
+        node = derive(self.parent, function, *args, like=stand_in(self.parent.graph, result), **kwargs)
+        if isinstance(result, torch.Tensor):
+            self.traced[id(result)] = result, node
+        else:
+            for index, item in enumerate(result):
+                self.record(operator.getitem, (node, index), {}, item)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func.overloadpacket in _SHAPE_QUERIES or self.traced.keys().isdisjoint(
+            map(id, pytree.tree_leaves((args, kwargs)))
+        ):
+            return result
+        if func._schema.is_mutable or not all(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(result)):
+            raise UnsupportedError(f"it would need {func.overloadpacket}")
+        with _disable_current_modes():
+            nodes = pytree.tree_map_only(torch.Tensor, self.node_for, (args, kwargs))
+            self.record(aten.reshape.default if func is aten.view.default else func, nodes[0], nodes[1], result)
+        return result
+
+
+class Expansion:
+    """Puts what `function` makes of `node`'s arguments in the node's place, until `commit` or `undo`."""
+
+    def __init__(self, node: Node, function: Callable[..., Any], constants: Constants) -> None:
+        self._node, self._previous = node, node.prev
+        self._replaced = [user for user in node.users if is_getitem(user)] or [node]
+        self._readers = {user: (user.args, user.kwargs) for old in self._replaced for user in old.users}
+        self._constants = constants
+        try:
+            results = self._trace(function)
+        except UnsupportedError:
+            self.undo()
+            raise
+        for old, new in zip(self._replaced, results):
+            old.replace_all_uses_with(new)
+
+    def operators(self) -> list[Node]:
+        """The new nodes that compute something which is used."""
+        for node in reversed(self._new_nodes()):
+            if not node.users:
+                node.graph.erase_node(node)
+        return [node for node in self._new_nodes() if node not in self._constants and not is_getitem(node)]
+
+    def commit(self) -> None:
+        for node in dict.fromkeys([*self._replaced, self._node]):
+            node.graph.erase_node(node)
+
+    def undo(self) -> None:
+        for user, (args, kwargs) in self._readers.items():
+            user.args, user.kwargs = args, kwargs
+        for node in reversed(self._new_nodes()):
+            node.graph.erase_node(node)
+
+    def _new_nodes(self) -> list[Node]:
+        nodes, node = [], self._previous.next
+        while node is not self._node:
+            nodes.append(node)
+            node = node.next
+        return nodes
+
+    def _trace(self, function: Callable[..., Any]) -> list[Node]:
+        node = self._node
+        if not all(map(has_static_shape, (node, *node.all_input_nodes))):
+            raise UnsupportedError
+        recorder = _Recorder(node, self._constants)
+        # Only in inference mode do composite operators such as `linear` reach the recorder whole.
+        with node.graph.inserting_before(node), torch.inference_mode():
+            args, kwargs = map_arg((node.args, node.kwargs), recorder.argument)
+            with recorder:
+                result = function(*args, **kwargs)
+            if result is NotImplemented:
+                raise UnsupportedError
+            results = [result if old is node else result[old.args[1]] for old in self._replaced]
+            for old, new in zip(self._replaced, results):
+                if not isinstance(new, torch.Tensor) or (new.shape, new.dtype) != (
+                    example(old).shape,
+                    example(old).dtype,
+                ):
+                    raise UnsupportedError
+            return [recorder.node_for(new) for new in results]

@@ -1,0 +1,80 @@
+"""Rewrites a float graph into operators that the target runs, before any of it is calibrated."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
+
+from ..converters.driver import converter_of, refusal
+from ..converters.registry import DECOMPOSITIONS
+from ..errors import UnsupportedError
+from ..fx.constants import Constants, remove_unused_constants
+from ..fx.functional import functionalized
+from ..fx.nodes import aten, is_getitem, operator_of, remember
+from ..fx.tracing import Expansion
+from ..partitioner.cleanup import clean_up
+from ..partitioner.options import KeepOnCpu
+from ..targets import Target
+from .batch_norm import fold_batch_norms
+
+_DEEPEST = 8
+
+
+def normalize(module: GraphModule, target: Target, keep: KeepOnCpu) -> GraphModule:
+    """Afterwards every operator either converts, or has a note that says why it stays in float."""
+    module = functionalized(module)
+    keep.require_matches(module.graph)
+    clean_up(module)
+    constants = Constants(module)
+    constants.fold()
+    fold_batch_norms(module, constants, keep)
+    for node in list(module.graph.nodes):
+        if node.op != "call_function" or node in constants or is_getitem(node) or node.target is aten.copy_.default:
+            continue
+        if reason := keep.reason(node) or _settle(node, target, constants, depth=0):
+            remember(node, nxp_reason=reason)
+    clean_up(module)
+    remove_unused_constants(module)
+    module.recompile()
+    return module
+
+
+def float_reason(node: Node) -> str | None:
+    return node.meta.get("custom", {}).get("nxp_reason")
+
+
+def _settle(node: Node, target: Target, constants: Constants, depth: int) -> str | None:
+    """Replaces the node if that is what it takes to run it on the target. Returns the reason if nothing helps."""
+    reason = refusal(node, target, constants)
+    if reason is None or depth == _DEEPEST:
+        return reason
+    for decompose in _decompositions(node):
+        try:
+            _expand(node, decompose, target, constants, depth)
+            return None
+        except UnsupportedError as failure:
+            if str(failure) and converter_of(node) is None and reason.startswith("there is no converter"):
+                reason = str(failure)
+    return reason
+
+
+def _expand(node: Node, decompose: Callable[..., Any], target: Target, constants: Constants, depth: int) -> None:
+    expansion = Expansion(node, decompose, constants)
+    for part in expansion.operators():
+        if reason := _settle(part, target, constants, depth + 1):
+            expansion.undo()
+            raise UnsupportedError(reason)
+    expansion.commit()
+
+
+def _decompositions(node: Node) -> Iterator[Callable[..., Any]]:
+    """Ours first, then PyTorch's own."""
+    op = operator_of(node)
+    if not isinstance(op, OpOverload) or (torch.Tag.nondeterministic_seeded in op.tags and op not in DECOMPOSITIONS):
+        return
+    if op in DECOMPOSITIONS:
+        yield DECOMPOSITIONS[op]
+    if op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+        yield lambda *args, **kwargs: op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)

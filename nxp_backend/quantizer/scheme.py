@@ -1,0 +1,171 @@
+"""Decides, from the converters' rules, which tensors become integers and which of them share a scale."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ..converters.driver import converter_of, rule_of, weights_of
+from ..converters.registry import Kind
+from ..fx.constants import Constants
+from ..fx.functional import stores
+from ..fx.nodes import arguments, aten, derive, example, first_input, is_float, is_getitem, remember
+from ..groups import Groups
+from ..ir import Quantization
+from ..targets import Target
+from ..targets.limits import SAME_QUANTIZATION
+from ..targets.neutron import ZERO_POINTS_OF_ZERO
+from .normalize import float_reason
+
+
+@dataclass(eq=False)
+class Scale:
+    """One quantization, and the tensors that have it."""
+
+    tensors: list[Node] = field(default_factory=list)
+    fixed: Quantization | None = None
+    symmetric: bool = False
+
+
+@dataclass(frozen=True)
+class Scheme:
+    operators: list[Node]  # those that run on integers, in order
+    operands: dict[Node, list[Node]]  # each operator's inputs that are quantized as activations
+    weights: dict[Node, int | None]  # each node of weights, with its output-channel axis or None for one scale
+    scale_of: dict[Node, Scale]  # each activation, and each constant operand
+
+    @property
+    def scales(self) -> list[Scale]:
+        return list(dict.fromkeys(self.scale_of.values()))
+
+
+def plan(module: GraphModule, target: Target, constants: Constants) -> Scheme:
+    """`module` must be normalized. It gains an `alias` wherever a tensor has to be requantized."""
+    return _Planner(module, target, constants).scheme()
+
+
+class _Planner:
+    def __init__(self, module: GraphModule, target: Target, constants: Constants) -> None:
+        self.module, self.target, self.constants = module, target, constants
+        self.groups = Groups[Node]()
+        self.fixed: dict[Node, Quantization] = {}  # by leader
+        self.symmetric: list[Node] = []
+        self.operands: dict[Node, list[Node]] = {}
+        self.weights: dict[Node, int | None] = {}
+        self.results: list[Node] = []
+        self.rescaled: dict[Node, Node] = {}
+
+    def scheme(self) -> Scheme:
+        chosen = self._worth_quantizing()
+        for node in [node for node in self.module.graph.nodes if node in chosen]:
+            self._add(node, chosen)
+        tensors = dict.fromkeys([*(node for operands in self.operands.values() for node in operands), *self.results])
+        for store in stores(self.module):
+            state, value = store.all_input_nodes[0], store.all_input_nodes[-1]
+            if state in tensors and value in tensors:
+                value = self._free(value, store)
+                tensors[value] = None
+                self.groups.join(value, state)
+        scales: dict[Node, Scale] = defaultdict(Scale)
+        for tensor in tensors:
+            leader = self.groups.leader(tensor)
+            scales[leader].tensors.append(tensor)
+            scales[leader].fixed = self.fixed.get(leader)
+        for tensor in self.symmetric:
+            scales[self.groups.leader(tensor)].symmetric = True
+        operators = [node for node in self.module.graph.nodes if node in self.operands]
+        return Scheme(
+            operators, self.operands, self.weights, {t: scale for scale in scales.values() for t in scale.tensors}
+        )
+
+    def _worth_quantizing(self) -> set[Node]:
+        """Rounding pays only in a stretch that computes, or that moves data with no CPU operator beside it."""
+        able: dict[Node, None] = {}
+        stretches = Groups[Node]()
+        for node in self.module.graph.nodes:
+            if node in self.constants or float_reason(node) or node.op != "call_function" or not converter_of(node):
+                continue
+            if not is_getitem(node) or first_input(node) in able:
+                able[node] = None
+                for source in node.all_input_nodes:
+                    if source in able:
+                        stretches.join(node, source)
+        kinds, beside_cpu = defaultdict(set), set()
+        for node in able:
+            kinds[stretches.leader(node)].add(rule_of(node).kind)
+            if any(
+                n not in able and float_reason(first_input(n) if is_getitem(n) else n)
+                for n in (*node.all_input_nodes, *node.users)
+            ):
+                beside_cpu.add(stretches.leader(node))
+        for node in list(able):
+            stretch = stretches.leader(node)
+            if kinds[stretch] == {Kind.RENAMES}:
+                remember(node, nxp_reason="it does no work, and there is no NPU operator beside it")
+            elif kinds[stretch] <= {Kind.MOVES, Kind.RENAMES} and stretch in beside_cpu:
+                remember(
+                    node, nxp_reason="it only moves data to or from a CPU operator, which is not worth a round trip"
+                )
+            else:
+                continue
+            del able[node]
+        return set(able)
+
+    def _add(self, node: Node, chosen: set[Node]) -> None:
+        rule = rule_of(node)
+        if weights := weights_of(node):
+            self.weights[self.constants.own_copy(weights[0], node)] = weights[1]
+        operands = self._operands(node, chosen)
+        if rule.bound_by and self.target.demands(rule.bound_by, ZERO_POINTS_OF_ZERO):
+            operands = [self._free(n, node) if self._fixed(n) and self._fixed(n).zero_point else n for n in operands]
+            self.symmetric += operands
+        results = [] if is_getitem(node) else [user for user in node.users if is_getitem(user)] or [node]
+        results = [result for result in results if is_float(result) and not _is_fused(result, chosen)]
+        if rule.shares_scale or (rule.bound_by and self.target.demands(rule.bound_by, SAME_QUANTIZATION)):
+            if len(set(map(self._fixed, operands))) > 1 or _adds_values(node):
+                operands = [self._free(operand, node) for operand in operands]
+            for tensor in (*operands[1:], *results):
+                self.groups.join(tensor, operands[0])
+        elif rule.fixed_output:
+            self.fixed[node] = rule.fixed_output
+        self.operands[node] = operands
+        self.results += results
+
+    def _operands(self, node: Node, chosen: set[Node]) -> list[Node]:
+        if is_getitem(node):
+            return []
+        given = list(arguments(node).values())
+        named = torch.utils._pytree.tree_leaves([given[position] for position in rule_of(node).operands])
+        operands = []
+        for source in filter(is_float, node.all_input_nodes):
+            if source not in self.constants:
+                operands += [] if source in chosen and _is_fused(source, chosen) else [source]
+            elif source in named:
+                operands.append(self.constants.own_copy(source, node))
+        return operands
+
+    def _fixed(self, tensor: Node) -> Quantization | None:
+        return self.fixed.get(self.groups.leader(tensor))
+
+    def _free(self, tensor: Node, user: Node) -> Node:
+        """The tensor, requantized for `user` if its own scale is fixed and so cannot cover other values."""
+        if not self._fixed(tensor):
+            return tensor
+        if tensor not in self.rescaled:
+            with tensor.graph.inserting_after(tensor):
+                alias = self.rescaled[tensor] = derive(tensor, aten.alias.default, tensor, like=example(tensor))
+            self.operands[alias] = [tensor]
+            self.results.append(alias)
+        user.replace_input_with(tensor, self.rescaled[tensor])
+        return self.rescaled[tensor]
+
+
+def _is_fused(node: Node, chosen: set[Node]) -> bool:
+    """Whether the node's result goes only into a clamp, which then runs inside it."""
+    (user, *others) = node.users
+    return not others and user in chosen and rule_of(node).takes_activation and rule_of(user).kind is Kind.CLAMPS
+
+
+def _adds_values(node: Node) -> bool:
+    return node.target is aten.constant_pad_nd.default and arguments(node)["value"] != 0

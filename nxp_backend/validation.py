@@ -1,0 +1,89 @@
+"""Checks a compiled model against PyTorch, in two links.
+
+The first compares each operator of the IR as first converted with quantized PyTorch, on the same integers, so that
+rounding differences cannot pile up. The second compares that IR with the final bytes under each memory plan, exactly.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx import Node
+
+from .capture import signature_of
+from .errors import ValidationError
+from .fx.constants import Constants
+from .fx.nodes import origin
+from .fx.runner import Runner, call
+from .ir import Tensor
+from .partitioner.lowered import Lowered
+from .partitioner.payload import Partition
+from .partitioner.units import Unit
+from .samples import fitted, peek
+from .simulator import Evaluator, Simulator
+
+
+def validate(lowered: Lowered, partitions: Sequence[Partition], samples: Iterable[Any]) -> None:
+    module = lowered.quantized
+    constants, runner = Constants(module), Runner(module)
+    checks = [_PartitionCheck(index, partition, constants) for index, partition in enumerate(partitions)]
+    ports = {port.node for partition in partitions for port in partition.conversion.inputs}
+    seen: dict[Node, torch.Tensor] = {}
+
+    def observe(node: Node, value: Any) -> Any:
+        if node in ports:
+            seen[node] = value
+        return value
+
+    for number, sample in enumerate(fitted(peek(samples, "validation")[1], signature_of(module), "validation")):
+        runner(sample, observe)
+        for check in checks:
+            check(seen, number)
+
+
+class _PartitionCheck:
+    def __init__(self, index: int, partition: Partition, constants: Constants) -> None:
+        self.index, self.conversion, self.constants = index, partition.conversion, constants
+        self.evaluator = Evaluator(self.conversion.graph)
+        self.simulators = {plan: Simulator(partition.tflite, plan=plan) for plan in ("offline", "strided")}
+
+    def __call__(self, seen: dict[Node, torch.Tensor], sample: int) -> None:
+        graph = self.conversion.graph
+        arrays = [
+            seen[port.node].numpy().transpose(port.order).astype(tensor.dtype)
+            for port, tensor in zip(self.conversion.inputs, graph.inputs)
+        ]
+        trace = self.evaluator.trace(*arrays)
+        for unit in self.conversion.units:
+            self._check_unit(unit, trace, sample)
+        for plan, simulator in self.simulators.items():
+            for port, tensor, got in zip(self.conversion.outputs, graph.outputs, simulator.run(*arrays), strict=True):
+                expected = self._integers(port.node, trace).transpose(port.order)
+                if got.shape != tensor.shape or not np.array_equal(got, expected):
+                    raise ValidationError(
+                        f"On sample {sample}, the bytes of partition {self.index} under the {plan} memory plan do not "
+                        f"give what its operators do, at the result of {origin(port.node)}."
+                    )
+
+    def _integers(self, node: Node, trace: dict[Tensor, np.ndarray]) -> np.ndarray:
+        value = self.conversion.values[node]
+        return value.as_in_pytorch(trace[value.tensor])
+
+    def _check_unit(self, unit: Unit, trace: dict[Tensor, np.ndarray], sample: int) -> None:
+        values: dict[Node, Any] = {}
+        for node in unit.inputs:
+            values[node] = torch.from_numpy(self._integers(node, trace).copy()).to(node.meta["val"].dtype)
+        for node in (*unit.entries, *unit.nodes):
+            if node not in values:
+                values[node] = call(node, lambda n: values[n] if n in values else self.constants[n])
+        allowed = self.conversion.allowed_steps[unit]
+        for node in unit.exits:
+            if self.conversion.values[node].tensor not in trace:
+                continue  # nothing reads it
+            steps = np.abs(self._integers(node, trace).astype(np.int64) - values[node].numpy())
+            if steps.max() > allowed:
+                raise ValidationError(
+                    f"On sample {sample}, {origin((unit.body or unit.exits)[0])} differs from quantized PyTorch by up to "
+                    f"{steps.max()} steps, in {(steps > allowed).mean():.1%} of its values. At most {allowed} is allowed."
+                )

@@ -1,0 +1,126 @@
+"""The partitioner and the backend, as ExecuTorch calls them."""
+
+import json
+import warnings
+from dataclasses import asdict
+from typing import Any, final
+
+from executorch.exir import EdgeCompileConfig, ExecutorchProgramManager, to_edge_transform_and_lower
+from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
+from executorch.exir.backend.utils import tag_constant_data
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from ..fx.constants import Constants
+from ..fx.functional import export, functionalized, with_own_tensors
+from ..fx.nodes import arguments, example, operator_of
+from ..targets import DEFAULT_TARGET, Target, get_target
+from .delegate_op import PARTITION
+from .lowered import lower
+from .options import KeepOnCpu, MemoryGoal
+from .payload import build
+from .selection import CpuOperator
+from .tagging import convert_tagged, select_in_place
+
+
+class _OutlinePartitioner(Partitioner):
+    """Delegates the nodes that already stand for partitions."""
+
+    def __init__(self, target: Target, *specs: CompileSpec) -> None:
+        super().__init__()
+        self.target = target
+        self._delegation = DelegationSpec(NxpBackend.__name__, [CompileSpec("target", target.name.encode()), *specs])
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        return self._tag(exported_program, [{call, *call.users} for call in _calls(exported_program)])
+
+    def _tag(self, program: ExportedProgram, partitions: list[set[Node]]) -> PartitionResult:
+        tags = {f"nxp{index}": nodes for index, nodes in enumerate(partitions)}
+        for tag, nodes in tags.items():
+            for node in nodes:
+                node.meta["delegation_tag"] = tag
+        tag_constant_data(program)
+        signature = program.graph_signature
+        for node in program.graph.find_nodes(op="placeholder"):
+            if signature.inputs_to_buffers.get(node.name) in signature.buffers_to_mutate.values():
+                node.meta["et_init_buffer"] = True  # or the `.pte` would not hold the state's initial value
+        return PartitionResult(program, dict.fromkeys(tags, self._delegation))
+
+
+class NxpPartitioner(_OutlinePartitioner):
+    """Delegates the int8 operators that `target` can run. Afterwards `cpu_operators` says what it left, and why."""
+
+    def __init__(
+        self,
+        target: str = DEFAULT_TARGET,
+        *,
+        optimize: str = "speed",
+        sram_budget: int | None = None,
+        keep_on_cpu: Any = (),
+    ) -> None:
+        self._goal, self._keep = MemoryGoal(optimize, sram_budget), KeepOnCpu(keep_on_cpu)
+        super().__init__(get_target(target), CompileSpec("memory", json.dumps(asdict(self._goal)).encode()))
+        self.cpu_operators: list[CpuOperator] = []
+        self._awaiting_partition = 0
+
+    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        module = functionalized(with_own_tensors(exported_program.module(check_guards=False)))
+        lowered = lower(module, self.target, self._goal, self._keep)
+        self.cpu_operators = (self.cpu_operators if self._awaiting_partition else []) + lowered.cpu_operators
+        self._awaiting_partition += 1  # a program with several methods has them all transformed first
+        return export(lowered.outline.module)
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        if self._awaiting_partition or _calls(exported_program):
+            self._awaiting_partition = max(self._awaiting_partition - 1, 0)
+            return super().partition(exported_program)
+        selection, partitions = select_in_place(exported_program, self.target, self._keep)
+        self.cpu_operators = selection.cpu_operators
+        return self._tag(exported_program, partitions)
+
+
+@final
+class NxpBackend(BackendDetails):
+    """The payload is a TFLite file."""
+
+    @staticmethod
+    def preprocess(edge_program: ExportedProgram, compile_specs: list[CompileSpec]) -> PreprocessResult:
+        if calls := _calls(edge_program):
+            payload = Constants(edge_program.graph_module, edge_program)[arguments(calls[0])["payload"]]
+            return PreprocessResult(payload.numpy().tobytes())
+        specs = {spec.key: bytes(spec.value).decode() for spec in compile_specs}
+        target, goal = (
+            get_target(specs.get("target", DEFAULT_TARGET)),
+            MemoryGoal(**json.loads(specs.get("memory", "{}"))),
+        )
+        conversion = convert_tagged(edge_program, target)
+        # The rest of the program is out of sight here, but each port exists once as integers and once as floats.
+        sides = [
+            sum(5 * example(port.node).numel() for port in ports) for ports in (conversion.inputs, conversion.outputs)
+        ]
+        (partition,) = build([conversion], target, goal, max(sides), lambda: max(sides))
+        return PreprocessResult(partition.tflite)
+
+
+def _calls(program: ExportedProgram) -> list[Node]:
+    return [node for node in program.graph.nodes if operator_of(node) is PARTITION]
+
+
+def to_executorch(
+    outline: GraphModule, target: Target, constants: dict[str, Any] | None = None
+) -> ExecutorchProgramManager:
+    """Takes an outlined module through ExecuTorch's own stages."""
+    with warnings.catch_warnings(action="ignore"):
+        edge = to_edge_transform_and_lower(
+            export(outline),
+            partitioner=[_OutlinePartitioner(target)],
+            constant_methods=constants,
+            compile_config=EdgeCompileConfig(_check_ir_validity=False),
+        )
+        return edge.to_executorch()
+
+
+def planned_bytes(outline: GraphModule, target: Target) -> int:
+    return sum(to_executorch(outline, target).executorch_program.execution_plan[0].non_const_buffer_sizes)

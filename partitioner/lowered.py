@@ -1,0 +1,44 @@
+"""Lowers a quantized ATen graph: what `compile` and `to_edge_transform_and_lower` both do."""
+
+from dataclasses import dataclass
+
+from torch.fx import GraphModule
+
+from ..fx.constants import Constants
+from ..targets import Target
+from .cleanup import clean_up
+from .int8_io import Encodings, strip_boundary_quantization
+from .options import KeepOnCpu, MemoryGoal
+from .outline import Boundaries, Outline
+from .payload import Partition, build
+from .selection import CpuOperator, select
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    target: Target
+    goal: MemoryGoal
+    quantized: GraphModule
+    outline: Outline
+    partitions: list[Partition]
+    cpu_operators: list[CpuOperator]
+    encodings: tuple[Encodings, Encodings] | None  # of the inputs and outputs, unless those are floats
+
+
+def lower(quantized: GraphModule, target: Target, goal: MemoryGoal, keep: KeepOnCpu) -> Lowered:
+    """`quantized` must be functionalized, and is cleaned up in place."""
+    clean_up(quantized)
+    constants = Constants(quantized)
+    constants.fold()
+    selection = select(quantized.graph, constants, target, keep, Boundaries(quantized))
+    outline = Outline(quantized, selection)
+    encodings = None if goal.float_io else strip_boundary_quantization(outline.module)
+
+    def buffer_bytes() -> int:
+        from .hooks import planned_bytes
+
+        return planned_bytes(outline.module, target)
+
+    partitions = build(list(selection.conversions.values()), target, goal, outline.buffer_bytes_at_most(), buffer_bytes)
+    outline.fill([partition.tflite for partition in partitions])
+    return Lowered(target, goal, quantized, outline, partitions, selection.cpu_operators, encodings)

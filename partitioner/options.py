@@ -1,0 +1,72 @@
+"""The choices that shape a lowering."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.fx import Graph, Node
+
+from ..errors import OptionError
+from ..fx.nodes import modules_of, origin
+
+
+def require_choice(option: str, value: object, *choices: str) -> None:
+    if value not in choices:
+        raise OptionError(f"{option} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class MemoryGoal:
+    """`sram_budget` of None is the target's default."""
+
+    optimize: str = "speed"
+    sram_budget: int | None = None
+    float_io: bool = True
+
+    def __post_init__(self) -> None:
+        require_choice("optimize", self.optimize, "speed", "memory")
+        if self.sram_budget is not None and not (isinstance(self.sram_budget, int) and self.sram_budget > 0):
+            raise OptionError(f"sram_budget must be a positive number of bytes, not {self.sram_budget!r}.")
+
+
+class KeepOnCpu:
+    """Picks nodes by module name, module type or operator. A module covers all that runs inside it."""
+
+    def __init__(self, selectors: Any = ()) -> None:
+        several = isinstance(selectors, Iterable) and not isinstance(selectors, str | OpOverloadPacket)
+        self._names = [
+            _selector_name(selector) for selector in (selectors or () if several or not selectors else [selectors])
+        ]
+
+    def reason(self, node: Node) -> str | None:
+        known = _names_of(node) if self._names else set()
+        return next((f"keep_on_cpu names {name}" for name in self._names if name in known), None)
+
+    def require_matches(self, graph: Graph) -> None:
+        known = set().union(*map(_names_of, graph.nodes)) if self._names else set()
+        if unknown := [name for name in self._names if name not in known]:
+            raise OptionError(
+                f"keep_on_cpu names {', '.join(unknown)}, which the model does not run. Give a name from "
+                "`model.named_modules()`, a module class, or an operator such as `torch.ops.aten.softmax`."
+            )
+
+
+def _selector_name(selector: object) -> str:
+    if isinstance(selector, type):
+        return f"{selector.__module__}.{selector.__qualname__}"
+    if isinstance(selector, OpOverload | OpOverloadPacket):
+        return str(getattr(selector, "overloadpacket", selector)).removesuffix("_")
+    if isinstance(selector, str):
+        return selector
+    raise OptionError(f"keep_on_cpu takes module names, module classes and operators, not {selector!r}.")
+
+
+def _names_of(node: Node) -> set[str]:
+    if node.op != "call_function":
+        return set()
+    names = {origin(node).operator.removesuffix("_")}
+    for path, kind in modules_of(node):
+        parts = path.split(".")
+        names |= {kind, kind.rpartition(".")[2], *(".".join(parts[: end + 1]) for end in range(len(parts)))}
+    return names

@@ -1,0 +1,64 @@
+"""From a partition's IR to the TFLite file that the delegate carries."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from .. import memory, passes, tflite
+from ..errors import BudgetError
+from ..ir import Builder, Graph
+from ..targets import Target
+from .conversion import Conversion
+from .options import MemoryGoal
+
+# What the firmware around the model is assumed to need: stacks, drivers, input buffers and ExecuTorch's own structures.
+FIRMWARE_RESERVE = 96 * 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """One delegate call."""
+
+    tflite: bytes
+    plan: memory.Plan
+    conversion: Conversion
+
+
+def sram_budget(target: Target, goal: MemoryGoal) -> int | None:
+    return goal.sram_budget or (target.sram_bytes and target.sram_bytes - FIRMWARE_RESERVE)
+
+
+def build(
+    conversions: Sequence[Conversion], target: Target, goal: MemoryGoal, at_most: int, exactly: Callable[[], int]
+) -> list[Partition]:
+    """ExecuTorch's own buffers count towards the budget. `exactly` measures them, which is slow; `at_most` bounds them.
+
+    Partitions run one after another, so they can share one arena.
+    """
+    graphs = [_named(passes.optimize(conversion.graph, target), conversion) for conversion in conversions]
+    budget = sram_budget(target, goal)
+    plans = [memory.plan(graph, target, goal.optimize, None) for graph in graphs]
+    if budget is not None and any(plan.arena_bytes + at_most > budget for plan in plans):
+        buffers = exactly()
+        try:
+            plans = [
+                plan
+                if plan.arena_bytes + buffers <= budget
+                else memory.plan(graph, target, goal.optimize, budget - buffers)
+                for graph, plan in zip(graphs, plans)
+            ]
+        except BudgetError as error:
+            advice = ' With io="int8" they are about a fifth of that.' if goal.float_io else ""
+            raise BudgetError(
+                f"The model does not fit in {budget:,} bytes of SRAM on {target.name}. ExecuTorch's own buffers, for "
+                f"inputs, outputs and CPU operators, take {buffers:,} of them.{advice} {error}"
+            ) from None
+    return [
+        Partition(tflite.write(plan.graph, plan.offline, plan.strided), plan, conversion)
+        for plan, conversion in zip(plans, conversions)
+    ]
+
+
+def _named(graph: Graph, conversion: Conversion) -> Graph:
+    b = Builder()
+    b.inputs, b.nodes = list(graph.inputs), list(graph.nodes)
+    return b.finish(*graph.outputs, names=[port.name for port in conversion.outputs])

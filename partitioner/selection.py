@@ -1,0 +1,80 @@
+"""Decides what is delegated. An operator is supported when it converts, so there is no second list to keep true."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from torch.fx import Graph, Node
+
+from ..converters.driver import refusal
+from ..fx.constants import Constants
+from ..fx.copies import copied_input
+from ..fx.nodes import aten, is_getitem, origin
+from ..ir import Origin
+from ..targets import Target
+from .conversion import Conversion, Port, convert
+from .options import KeepOnCpu
+from .units import Unit, find_units, operators, partitions, stages
+
+Ports = Callable[[Sequence[Unit]], tuple[list[Port], list[Port]]]
+Veto = Callable[[Sequence[Unit]], Iterator[tuple[Unit, str]]]
+
+
+@dataclass(frozen=True)
+class CpuOperator:
+    operator: str
+    module: str
+    source: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{Origin(self.operator, self.module, self.source)}: {self.reason}"
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    conversions: dict[int, Conversion]  # by stage
+    stages: dict[Node, int]
+    cpu_operators: list[CpuOperator]
+
+
+def select(
+    graph: Graph, constants: Constants, target: Target, keep: KeepOnCpu, ports: Ports, veto: Veto | None = None
+) -> Selection:
+    """Assumes that every unit can be delegated, and groups again without those that turn out not to convert.
+
+    `ports` lays out a partition's boundary, and `veto` names units that this way of lowering cannot take.
+    """
+    units = find_units(graph, constants)
+    refused = {unit: reason for unit in units for node in unit.body if (reason := keep.reason(node))}
+    while True:
+        count = len(refused)
+        taken = [unit for unit in units if unit not in refused]
+        stage = stages(graph, taken)
+        conversions = {}
+        for number, members in partitions(taken, stage).items():
+            refused.update(veto(members) if veto else ())
+            if conversion := convert(members, *ports(members), constants, target, refused.__setitem__):
+                conversions[number] = conversion
+        if len(refused) == count:
+            break
+    reasons = {node: reason for unit, reason in refused.items() for node in unit.body}
+    left = [node for node in operators(graph, constants) if stage[node] % 2 == 0 and _is_worth_listing(node)]
+    cpu_operators = []
+    for node in left:
+        where = origin(node)
+        reason = keep.reason(node) or reasons.get(node) or _why_float(node, target, constants)
+        cpu_operators.append(CpuOperator(where.operator, where.module, where.source, reason))
+    return Selection(conversions, stage, cpu_operators)
+
+
+def _is_worth_listing(node: Node) -> bool:
+    """Storing state is ExecuTorch's own business, like quantizing at the boundary."""
+    return not is_getitem(node) and node.target is not aten.copy_.default
+
+
+def _why_float(node: Node, target: Target, constants: Constants) -> str:
+    if noted := node.meta.get("custom", {}).get("nxp_reason"):
+        return noted
+    if copied_input(node):
+        return "it copies a tensor that is not on the NPU"
+    return refusal(node, target, constants) or "its inputs and result are not all quantized to int8"
