@@ -1,0 +1,76 @@
+"""Shared by the tests that start from a PyTorch model."""
+
+import copy
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+import nxp_backend
+from benchmarks.zoo import samples
+
+from .micro import run_micro
+
+
+class Function(nn.Module):
+    """`body` gets the layers, then the inputs."""
+
+    def __init__(self, body, *layers):
+        super().__init__()
+        self.body, self.layers = body, nn.ModuleList(layers)
+        self.eval()
+
+    def forward(self, *inputs):
+        return self.body(*self.layers, *inputs)
+
+
+def channels_last(sample):
+    return tuple(x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x for x in sample)
+
+
+def compile_fast(model, shapes, count=8, layout=tuple, **options):
+    """The compiled model, and the samples that it was calibrated on."""
+    data = [layout(sample) for sample in samples(shapes, count)]
+    return nxp_backend.compile(model.eval(), data, effort="fast", **options), data
+
+
+def float_results(model, data):
+    """Each call's flat outputs, from a copy of the model whose state runs on."""
+    model = copy.deepcopy(model)
+    with torch.no_grad():
+        return [[y.clone() for y in pytree.tree_leaves(model(*(x.clone() for x in sample)))] for sample in data]
+
+
+def assert_close(expected, got, decibels=25):
+    """Over all calls, each output is within quantization noise of PyTorch's."""
+    for want, have in zip(zip(*expected, strict=True), zip(*got, strict=True), strict=True):
+        want, have = torch.stack(want).double(), torch.stack(have).double()
+        assert want.shape == have.shape
+        assert (want - have).square().sum() <= want.square().sum() * 10 ** (-decibels / 10)
+
+
+def assert_equal(expected, got):
+    for want, have in zip(pytree.tree_leaves(expected), pytree.tree_leaves(got), strict=True):
+        assert torch.equal(want, have)
+
+
+def assert_whole(compiled):
+    assert [str(operator) for operator in compiled.report.cpu_operators] == []
+    assert len(compiled.partitions) == 1
+
+
+def operators(compiled):
+    return [str(node.op) for partition in compiled.partitions for node in partition.plan.graph.nodes]
+
+
+def assert_equals_micro(compiled, run=run_micro):
+    rng = np.random.default_rng(0)
+    for partition in compiled.partitions:
+        arrays = [
+            rng.integers(*(t.q.limits if t.quantization else (0, 1)), t.shape, t.dtype, endpoint=True)
+            for t in partition.plan.graph.inputs
+        ]
+        simulated = nxp_backend.Simulator(partition.tflite).run(*arrays)
+        for want, have in zip(run(partition.tflite, *arrays), simulated, strict=True):
+            np.testing.assert_array_equal(have, want)
