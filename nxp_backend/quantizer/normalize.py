@@ -77,4 +77,4 @@ def _decompositions(node: Node) -> Iterator[Callable[..., Any]]:
     if op in DECOMPOSITIONS:
         yield DECOMPOSITIONS[op]
     if op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
-        yield lambda *args, **kwargs: op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        yield op.decompose
