@@ -1,10 +1,36 @@
-"""A model of TFLite Micro's arena."""
+"""A model of TFLite Micro's arena, measured on its reference kernels in a 64-bit build."""
 
 from dataclasses import dataclass
 
 from ..ir import Arena, Graph, Node, Op
-from ..ir.ops import REDUCTIONS, WEIGHTED
-from .liveness import aligned, lifetimes
+from ..ir.ops import BINARY, POOLS, REDUCTIONS, RESIZES, WEIGHTED
+from .liveness import ALIGNMENT, aligned, block, lifetimes
+
+TENSOR_BYTES = 24
+_OPERATOR_BYTES = 64
+_INTERPRETER_BYTES = 640
+_BOUNDARY_TENSOR_BYTES = 112
+
+# A kernel's options and data, rounded up to what alignment can make of them. Those not listed keep 32 or fewer.
+_KERNEL_BYTES = {
+    **dict.fromkeys(WEIGHTED | {Op.BATCH_MATMUL, Op.SQUARED_DIFFERENCE}, 112),
+    **dict.fromkeys(POOLS | REDUCTIONS | (BINARY - {Op.SQUARED_DIFFERENCE}), 80),
+    **dict.fromkeys([Op.MUL, Op.PAD, Op.MIRROR_PAD], 64),
+    **dict.fromkeys([Op.SOFTMAX, Op.CONCATENATION], 96),
+    **dict.fromkeys([Op.LEAKY_RELU, Op.RESHAPE, Op.GATHER], 48),
+    **dict.fromkeys([Op.SLICE, Op.TRANSPOSE], 0),
+    Op.TRANSPOSE_CONV: 128,
+}
+# The options that the file holds as constant tensors.
+_OPERANDS = {
+    **dict.fromkeys(REDUCTIONS, ("axes",)),
+    **dict.fromkeys(RESIZES | {Op.TRANSPOSE_CONV}, ("size",)),
+    Op.ARG_MAX: ("axis",),
+    Op.MIRROR_PAD: ("pads",),
+    Op.PAD: ("pads",),
+    Op.SLICE: ("begin", "size"),
+    Op.TRANSPOSE: ("perm",),
+}
 
 
 @dataclass(frozen=True)
@@ -19,33 +45,72 @@ class MicroArena:
 
 
 def scratch(node: Node) -> list[int]:
-    """The buffers that a reference kernel borrows from the head while it runs."""
+    """The buffers that a kernel borrows from the head while it runs."""
     if node.op is Op.TRANSPOSE_CONV:
         return [aligned(node.output.size * 4 * node.output.dtype.itemsize)]
     if node.op in REDUCTIONS:
-        return [aligned(node.output.size * 4), 16, 16]
-    return []
+        sums = [aligned(node.output.size * 4)] if node.op in (Op.MEAN, Op.SUM) else []
+        return [*sums, aligned(4 * node.inputs[0].rank), aligned(4 * len(node["axes"]))]
+    return [aligned(4 * node.output.rank)] * 2 if node.op is Op.MIRROR_PAD else []
 
 
 def state_bytes(node: Node) -> int:
-    return 400 + (8 * node.output.shape[-1] if node.op in WEIGHTED else 0)
+    """What one more operator adds to the tail, with its output but without its constants."""
+    size = _OPERATOR_BYTES + TENSOR_BYTES + _KERNEL_BYTES.get(node.op, 32)
+    if node.op in WEIGHTED and (node.op is not Op.FULLY_CONNECTED or node.inputs[1].q.per_channel):
+        return size + 2 * aligned(4 * node.output.shape[-1])  # a multiplier and a shift for each channel
+    if node.op is Op.BATCH_MATMUL:
+        transposed = zip(node.inputs, (node["adjoint"][0], not node["adjoint"][1]))
+        return size + sum(aligned(tensor.nbytes) + 80 for tensor, copied in transposed if copied)
+    if node.op is Op.SOFTMAX and node.inputs[0].dtype.itemsize == 2:
+        return size + 2080  # two lookup tables
+    return size + 128 * (node.op is Op.SLICE and max(node["step"]) > 1)
+
+
+def constant_count(graph: Graph) -> int:
+    """At least as many as the file has, which stores equal ones once."""
+    constants: set[object] = {tensor for tensor in graph.tensors if tensor.is_constant}
+    for node in graph.nodes:
+        constants.update(node[name] for name in _OPERANDS.get(node.op, ()))
+        if node.op in WEIGHTED:  # the bias is written with the scale of its input, and as zeros if there is none
+            constants.difference_update(node.inputs[2:])
+            constants.add((node.inputs[0].quantization, *node.inputs[1:]))
+        elif node.op is Op.PAD and node.output.quantization and node["value"] != node.output.q.zero_point:
+            constants.add((node["value"], node.output.quantization))
+        elif node.op is Op.SLICE and max(node["step"]) > 1:
+            constants.update([(node["begin"], node["size"], node["step"]), node["step"]])
+    return len(constants)
+
+
+def tail_bytes(graph: Graph) -> int:
+    boundary = _BOUNDARY_TENSOR_BYTES * (len(graph.inputs) + len(graph.outputs))
+    tensors = TENSOR_BYTES * (len(graph.inputs) + constant_count(graph))
+    return aligned(_INTERPRETER_BYTES + boundary + tensors + sum(map(state_bytes, graph.nodes)))
+
+
+def head_bytes(graph: Graph, offline: Arena) -> int:
+    """Scratch goes, largest first, into the lowest gap between the tensors that are live."""
+    blocks = [block(offline.accessors[tensor], lifetime) for tensor, lifetime in lifetimes(graph).items()]
+    head = max(high for *_, high in blocks)
+    for step, sizes in enumerate(map(scratch, graph.nodes)):
+        taken = [(low, high) for first, last, low, high in blocks if first <= step <= last] if sizes else []
+        for size in sorted(sizes, reverse=True):
+            offset = 0
+            for low, high in sorted(taken):
+                if low - offset >= size:
+                    break
+                offset = max(offset, high)
+            taken.append((offset, offset + size))
+            head = max(head, offset + size)
+    return head
 
 
 def micro_arena(graph: Graph, offline: Arena) -> MicroArena:
-    spans = [
-        (life, offline.accessors[t].offset, aligned(offline.accessors[t].end)) for t, life in lifetimes(graph).items()
-    ]
-    head = max(high for _, _, high in spans)
-    for step, node in enumerate(graph.nodes):
-        if sizes := scratch(node):
-            taken = [(low, high) for (first, last), low, high in spans if first <= step <= last]
-            for size in sorted(sizes, reverse=True):
-                offset = 0
-                for low, high in sorted(taken):
-                    if low - offset >= size:
-                        break
-                    offset = max(offset, high)
-                taken.append((offset, offset + size))
-                head = max(head, offset + size)
-    tail = 2048 + sum(map(state_bytes, graph.nodes))
-    return MicroArena(head, tail, aligned(max(head, 4096 + 100 * len(graph.tensors)) + tail))
+    head, tail = head_bytes(graph, offline), tail_bytes(graph)
+    # Before the tensors move in, the head holds one kernel's view of its operands, and then the planner's tables.
+    buffers = len(graph.inputs) + sum(1 + len(scratch(node)) for node in graph.nodes)
+    channels = max((node.output.shape[-1] for node in graph.nodes if node.op in WEIGHTED), default=0)
+    setup = (
+        512 + 16 * (buffers - len(graph.nodes)) + max(1536 + 8 * channels, 72 * buffers + 32 * constant_count(graph))
+    )
+    return MicroArena(head, tail, aligned(max(head, setup)) + tail + 2 * ALIGNMENT)

@@ -18,7 +18,7 @@ def place(groups: Sequence[Sequence[Block]], bound: int, effort: int) -> tuple[l
     conflicts = _conflicts(groups)
     sizes = [max(block.high for block in group) for group in groups]
     priority = list(map(float, sizes))
-    rounds = min(max(2, effort // (len(groups) + sum(map(len, conflicts)))), 4 * len(groups))
+    rounds = min(max(2, 100_000 * effort // (len(groups) + sum(map(len, conflicts)))), 4 * len(groups))
     best: tuple[int, list[int]] | None = None
     for attempt in range(rounds):
         order = sorted(range(len(groups)), key=lambda group: -priority[group])

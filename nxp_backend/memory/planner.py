@@ -1,17 +1,16 @@
 """From a graph to its two memory plans."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ..errors import BudgetError, OptionError
 from ..ir import Arena, Graph
 from ..targets import Target
-from .fusion import Forest, Fusion, Rule
-from .liveness import Block, disjoint, profile
-from .micro import MicroArena, micro_arena, scratch
-from .placement import place
+from .fusion import Fusion, Rule
+from .layout import Layout
+from .micro import MicroArena
+from .order import hoist_aliases, reorder
+from .tiling import Tiler, multiply_adds
 from .verifier import verify_arena
-
-_EFFORT = 100_000
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,7 @@ class Plan:
     fusions: tuple[Fusion, ...]
     micro: MicroArena
     bound: int  # the most bytes live at once under the offline plan, with kernel scratch
+    extra_work: float  # the multiply-adds that tiling added, as a share of the model's own
 
     @property
     def arena_bytes(self) -> int:
@@ -30,30 +30,50 @@ class Plan:
 
 
 def plan(graph: Graph, target: Target, optimize: str = "speed", budget: int | None = None) -> Plan:
+    """`optimize="speed"` tiles only as far as `budget`, the most bytes that TFLite Micro's arena may take, demands."""
     if optimize not in ("speed", "memory"):
         raise OptionError(f'optimize must be "speed" or "memory", not {optimize!r}.')
-    contiguous = Forest(graph, target, Rule.CONTIGUOUS)
-    offline, bound = _lay_out(contiguous)
-    views = Forest(graph, target, Rule.STRIDED, bound)
-    strided = offline if views.accessors == contiguous.accessors else _lay_out(views)[0]
-    verify_arena(graph, offline, contiguous=True)
-    verify_arena(graph, strided, contiguous=False)
-    result = Plan(graph, offline, strided, (*contiguous.fusions, *views.fusions), micro_arena(graph, offline), bound)
-    if budget is not None and result.arena_bytes > budget:
-        raise BudgetError(f"The model needs an arena of {result.arena_bytes:,} bytes, but only {budget:,} are left.")
-    return result
+    layout = _ordered(graph, target)
+    if optimize == "memory":
+        layout = Tiler(layout, target).smallest(budget)
+    elif budget is not None and layout.micro.needed > budget:
+        layout = Tiler(layout, target).fastest(budget)
+    if budget is not None and layout.micro.needed > budget:
+        raise BudgetError(_over_budget(layout, budget))
+
+    views = Layout(layout.graph, target, Rule.STRIDED, layout.bound)
+    strided = layout.arena if views.forest.accessors == layout.forest.accessors else views.arena
+    verify_arena(layout.graph, layout.arena, contiguous=True)
+    verify_arena(layout.graph, strided, contiguous=False)
+    before, after = (sum(map(multiply_adds, g.nodes)) for g in (graph, layout.graph))
+    fusions = (*layout.forest.fusions, *views.forest.fusions)
+    return Plan(
+        layout.graph, layout.arena, strided, fusions, layout.micro, layout.bound, after / before - 1 if before else 0
+    )
 
 
-def _lay_out(forest: Forest) -> tuple[Arena, int]:
-    nodes = forest.graph.nodes
-    groups = [list(disjoint(map(forest.block, tree))) for tree in forest.trees.values()]
-    if forest.rule is Rule.CONTIGUOUS:
-        groups += [[Block(step, step, 0, sum(sizes))] for step, sizes in enumerate(map(scratch, nodes)) if sizes]
-    bound = int(profile((block for group in groups for block in group), len(nodes)).max())
-    offsets, size = place(groups, bound, _EFFORT)
-    accessors = {
-        tensor: replace(forest.accessors[tensor], offset=forest.accessors[tensor].offset + offset)
-        for tree, offset in zip(forest.trees.values(), offsets)
-        for tensor in tree
-    }
-    return Arena(size, accessors), bound
+def _ordered(graph: Graph, target: Target) -> Layout:
+    given = Layout(hoist_aliases(graph), target)
+    reordered = reorder(given.graph)
+    if reordered is given.graph:
+        return given
+    # The search for an order only estimates what views save.
+    return min(given, Layout(hoist_aliases(reordered), target), key=lambda layout: layout.bound)
+
+
+def _over_budget(layout: Layout, budget: int) -> str:
+    graph, micro, step = layout.graph, layout.micro, layout.live.index(layout.bound)
+    live = [tensor for tensor, (first, last) in layout.forest.lifetimes.items() if first <= step <= last]
+    live.sort(key=lambda tensor: -tensor.nbytes)
+    lines = [
+        f"The smallest arena reached is {micro.needed:,} bytes, but only {budget:,} are available. "
+        f"Tensors take {micro.head:,} bytes of it, and TFLite Micro's state {micro.tail:,}. "
+        f"Live at the peak, in {graph.nodes[step].op}:"
+    ]
+    for tensor in live[:8]:
+        node = graph.producer.get(tensor)
+        source = f"from {str(node.origin) or node.op}" if node else f"model input {tensor.name}".strip()
+        lines.append(f"  {tensor.nbytes:>11,} bytes  {list(tensor.shape)}  {source}")
+    if live[8:]:
+        lines.append(f"  and {len(live[8:])} smaller tensors")
+    return "\n".join(lines)

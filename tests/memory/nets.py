@@ -1,10 +1,12 @@
 """Small graphs with seeded weights, scaled so that activations neither vanish nor saturate."""
 
+import contextlib
 import math
 
 import numpy as np
 
-from nxp_backend.ir import Builder, Op, Quantization, Window
+from nxp_backend.errors import GraphError
+from nxp_backend.ir import Builder, Op, Padding, Quantization, Window
 
 Q = Quantization.of(0.05, 3)
 
@@ -70,3 +72,61 @@ def tangle(seed):
             case _:
                 tensors.append(net.conv(x, x.shape[3], 3))
     return net.finish(tensors[-1], *(tensors[i] for i in rng.integers(len(tensors), size=2)))
+
+
+def cnn(seed):
+    """A random image network of every operator that can run in bands, with odd sizes and uneven padding."""
+    net = Net(seed)
+    rng = net.rng
+
+    def pick(*values):
+        return values[rng.integers(len(values))]
+
+    def layer(x):
+        _, height, width, channels = x.shape
+        kernel, stride = pick(1, 2, 3, 3, 4, 5), pick(1, 1, 1, 2, 2, 3)
+        match int(rng.integers(14)):
+            case 0 | 1 | 2:
+                dilation = pick(1, 1, 2, 3)
+                pads = rng.integers(0, (kernel - 1) * dilation + 2, 2).tolist() if rng.integers(2) else None
+                return net.conv(x, pick(None, 3, 8, 24), kernel, stride, dilation, pads)
+            case 3:
+                return net.pool(x, kernel, stride, pick(0, kernel // 2), pick(Op.MAX_POOL_2D, Op.AVERAGE_POOL_2D))
+            case 4:
+                options = {"kernel": (kernel, kernel), "stride": (stride, stride), "padding": Padding.SAME}
+                return net.emit(pick(Op.MAX_POOL_2D, Op.AVERAGE_POOL_2D), x, **options)
+            case 5:
+                return net.emit(Op.ADD, x, net.conv(net.conv(x, 16, pick(1, 3)), channels, pick(3, 5)))
+            case 6:
+                return net.concatenate([net.conv(x, 4, 3), x, net.pool(x, 3, 1, 1)], 3)
+            case 7 if x.size < 6000:
+                op, factor = pick(Op.RESIZE_BILINEAR, Op.RESIZE_NEAREST_NEIGHBOR), pick(2, 2, 4)
+                size = factor * height, factor * width
+                return net.emit(op, x, size=size, align_corners=False, half_pixel_centers=pick(False, True))
+            case 8 if x.size < 6000:
+                stride, padding = min(stride, kernel, 2), pick(*Padding)
+                grown = kernel - stride + pick(0, stride - 1) if padding is Padding.VALID else -pick(0, stride - 1)
+                size = height * stride + grown, width * stride + grown
+                weights = net.weights((8, kernel, kernel, channels), kernel * channels)
+                return net.emit(Op.TRANSPOSE_CONV, x, *weights, stride=(stride, stride), padding=padding, size=size)
+            case 9:
+                gate = net.emit(Op.LOGISTIC, x, quantization=Quantization.of(1 / 256, -128))
+                return net.emit(Op.MUL, x, gate)
+            case 10:
+                shape = pick((channels,), (1, height, 1, 1), x.shape)
+                return net.emit(Op.SUB, x, net.constant(rng.integers(-20, 20, shape, np.int8), Q))
+            case 11:
+                return net.narrow(x, 1, 1, (height - 1) // stride, stride)
+            case 12:
+                wide = net.emit(Op.HARD_SWISH, net.conv(x, pick(16, 30, 48)))
+                return net.conv(wide, None, 3, 2)
+            case _:
+                return net.emit(Op.ADD, x, net.emit(Op.MEAN, net.conv(x, channels), axes=(1, 2), keep_dims=True))
+
+    tensors = [net.image(int(rng.integers(15, 50)), pick(5, 8, 13, 16), pick(1, 3, 4))]
+    for _ in range(rng.integers(2, 9)):
+        with contextlib.suppress(GraphError):  # the image has become too small for that layer
+            tensors.append(layer(tensors[-1]))
+    return net.finish(
+        net.conv(tensors[-1], 2), *(tensors[1:-1] and [pick(*tensors[1:-1])])[: int(rng.integers(4) == 0)]
+    )

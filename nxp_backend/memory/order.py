@@ -1,0 +1,120 @@
+"""Orders operators for the lowest peak. Only stretches around the peak change: elsewhere the model's order stands."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+from ..ir import Accessor, Graph, Node, Op, Tensor
+from ..ir.accessor import view_through
+from .fusion import overwritable
+from .liveness import ALIGNMENT
+from .micro import scratch
+
+_REACH = 40  # operators on each side of the peak that may move
+_BEAM = 24  # partial orders kept at each step
+
+
+def is_alias(node: Node) -> bool:
+    """Whether the output is a contiguous, aligned view of the input."""
+    if node.op not in (Op.SLICE, Op.RESHAPE):
+        return False
+    view = view_through(node, Accessor.dense(0, node.inputs[0].shape, node.output.dtype.itemsize))
+    return view is not None and view.is_contiguous and view.offset % ALIGNMENT == 0
+
+
+def hoist_aliases(graph: Graph) -> Graph:
+    """Takes each view as soon as its source exists, so that the bytes which no view covers are free sooner."""
+    aliases: dict[Tensor, list[Node]] = defaultdict(list)
+    others = []
+    for node in graph.nodes:
+        (aliases[node.inputs[0]] if is_alias(node) and node.activations else others).append(node)
+    pending = [*(node for tensor in graph.inputs for node in aliases[tensor]), *others][::-1]
+    nodes = []
+    while pending:
+        nodes.append(pending.pop())
+        pending += reversed(aliases[nodes[-1].output])
+    return replace(graph, nodes=tuple(nodes))
+
+
+def reorder(graph: Graph) -> Graph:
+    """The same graph object if no better order is found."""
+    schedule = _Schedule(graph)
+    improved = False
+    for _ in range(4 + len(graph.nodes) // 8):
+        if not schedule.lower_peak():
+            break
+        improved = True
+    return replace(graph, nodes=tuple(schedule.nodes)) if improved else graph
+
+
+class _Schedule:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.nodes, self.outputs = graph, list(graph.nodes), set(graph.outputs)
+        self.reads = {node: tuple(dict.fromkeys(node.activations)) for node in graph.nodes}
+        self.reusable = {node: _reusable(node) for node in graph.nodes}
+        self.scratch = {node: sum(scratch(node)) for node in graph.nodes}
+        self.during, self.growth = [0] * len(self.nodes), [0] * len(self.nodes)
+        self.position = {node: step for step, node in enumerate(self.nodes)}
+        self._measure(0, len(self.nodes))
+
+    def _run(self, node: Node, dying: Sequence[Tensor]) -> tuple[int, int]:
+        """How many more bytes are live while the node runs, and after it, than before."""
+        size = node.output.nbytes
+        reused = sum(tensor.nbytes for tensor in dying if tensor in self.reusable[node])
+        return max(size - reused, 0) + self.scratch[node], size - sum(tensor.nbytes for tensor in dying)
+
+    def _dies_before(self, tensor: Tensor, end: int) -> bool:
+        return tensor not in self.outputs and all(self.position[user] < end for user in self.graph.users[tensor])
+
+    def _measure(self, start: int, end: int) -> None:
+        for step in range(start, end):
+            dying = [t for t in self.reads[self.nodes[step]] if self._dies_before(t, step + 1)]
+            self.during[step], self.growth[step] = self._run(self.nodes[step], dying)
+
+    def lower_peak(self) -> bool:
+        live = list(accumulate(self.growth, initial=sum(tensor.nbytes for tensor in self.graph.inputs)))
+        peak, at = max((live[step] + extra, -step) for step, extra in enumerate(self.during))
+        # The stretch ends where little is live, since few branches are open there.
+        start = min(range(max(-at - _REACH, 0), max(-at - _REACH // 2, 0) + 1), key=live.__getitem__)
+        last = len(self.nodes)
+        end = min(range(min(_REACH // 2 - at, last), min(_REACH - at, last) + 1), key=live.__getitem__)
+        better = self._search(start, end, live[start], peak)
+        if better:
+            self.nodes[start:end] = better
+            self.position.update(zip(better, range(start, end)))
+            self._measure(start, end)
+        return bool(better)
+
+    def _search(self, start: int, end: int, live: int, peak: int) -> list[Node]:
+        """A beam search over the sets of operators already run, as bit masks, for an order that stays below `peak`."""
+        nodes = self.nodes[start:end]
+        bit = {node.output: 1 << index for index, node in enumerate(nodes)}
+        needs = [sum(bit.get(tensor, 0) for tensor in self.reads[node]) for node in nodes]
+        readers = {
+            tensor: sum(bit.get(user.output, 0) for user in self.graph.users[tensor])
+            for tensor in dict.fromkeys(tensor for node in nodes for tensor in self.reads[node])
+            if self._dies_before(tensor, end)
+        }
+        beam: dict[int, tuple[int, int, tuple[int, ...]]] = {0: (0, live, ())}
+        for _ in nodes:
+            reached: dict[int, tuple[int, int, tuple[int, ...]]] = {}
+            for done, (highest, live, order) in beam.items():
+                for index, node in enumerate(nodes):
+                    if done >> index & 1 or needs[index] & ~done:
+                        continue
+                    after = done | 1 << index
+                    during, growth = self._run(node, [t for t in self.reads[node] if not readers.get(t, -1) & ~after])
+                    state = max(highest, live + during), live + growth, (*order, index)
+                    if state[0] < peak and state <= reached.get(after, state):
+                        reached[after] = state
+            beam = dict(sorted(reached.items(), key=lambda entry: entry[1])[:_BEAM])
+        return [nodes[index] for _, _, order in beam.values() for index in order]
+
+
+def _reusable(node: Node) -> Sequence[Tensor]:
+    """The inputs whose bytes the output can take over, if they die here."""
+    if node.op is Op.CONCATENATION:
+        return node.inputs if math.prod(node.output.shape[: node["axis"]]) == 1 else ()
+    return node.inputs if is_alias(node) else overwritable(node)

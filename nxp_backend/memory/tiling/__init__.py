@@ -1,0 +1,6 @@
+"""Exact tiling: runs the stretches that set the peak in bands of rows, or in groups of channels."""
+
+from .stage import multiply_adds
+from .tiler import Tiler
+
+__all__ = ["Tiler", "multiply_adds"]

@@ -1,0 +1,112 @@
+"""Runs a widening layer, and the per-channel operators after it, a group of channels at a time.
+
+Before: x -> CONV(96) -> PAD -> DEPTHWISE(stride 2).
+After:  three times x -> CONV(32) -> PAD -> DEPTHWISE(stride 2), then CONCATENATION.
+
+Nothing is computed twice, and the wide tensor never exists. That also works before a global mean, where bands cannot.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from ...ir import Builder, Graph, Node, Op, Quantization, Tensor
+from ...ir.ops import BINARY, POOLS, REDUCTIONS, RESIZES, UNARY
+from ...targets import Target
+from ...targets.micro import MAX_CONCATENATION_INPUTS
+from ..micro import scratch
+
+_HEADS = (Op.CONV_2D, Op.TRANSPOSE_CONV, Op.FULLY_CONNECTED)
+_LONGEST = 8
+_GRAIN = 4  # channels; a layer of one channel would be read as quantized per tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    nodes: tuple[Node, ...]
+    start: int  # the index of the first in the graph
+
+    @property
+    def channels(self) -> int:
+        return self.nodes[0].output.shape[-1]
+
+    @property
+    def most_groups(self) -> int:
+        return min(self.channels // _GRAIN, MAX_CONCATENATION_INPUTS)
+
+    def footprint(self, groups: int) -> int:
+        """About the most bytes live at once, beside the chain's input."""
+        first, *rest = self.nodes
+        widest = max(
+            [
+                first.output.nbytes + sum(scratch(first)),
+                *(n.inputs[0].nbytes + n.output.nbytes for n in rest if n.op not in UNARY),
+            ]
+        )
+        result = self.nodes[-1].output.nbytes
+        return widest if groups == 1 else max((widest + result * (groups - 1)) // groups, 2 * result)
+
+    def split(self, groups: int, target: Target) -> list[Node]:
+        """Nodes that write the same output tensor."""
+        b, parts, units = Builder(target.refusal), [], self.channels // _GRAIN
+        edges = [*(units * group // groups * _GRAIN for group in range(groups)), self.channels]
+        for first, end in pairwise(edges):
+            narrow: dict[Tensor, Tensor] = {}
+            for node in self.nodes:
+                b.origin = node.origin
+                axis = 0 if node is self.nodes[0] else -1
+                inputs = [_channels_of(t, axis, first, end) if t.is_constant else narrow.get(t, t) for t in node.inputs]
+                narrow[node.output] = b.emit(node.op, *inputs, quantization=node.output.quantization, **node.options)
+            parts.append(narrow[node.output])
+        b.append(Node(Op.CONCATENATION, tuple(parts), node.output, {"axis": node.output.rank - 1}, node.origin))
+        return b.nodes
+
+
+def _channels_of(constant: Tensor, axis: int, first: int, end: int) -> Tensor:
+    if constant.rank == 0 or constant.shape[axis] == 1:
+        return constant
+    assert constant.data is not None
+    quantization: Quantization | None = constant.quantization
+    if quantization and quantization.per_channel:
+        quantization = replace(quantization, scales=quantization.scales[first:end])
+    return Builder.constant(np.take(constant.data, range(first, end), axis), quantization)
+
+
+def _keeps_channels_apart(node: Node) -> bool:
+    x = node.inputs[0]
+    if node.op in BINARY:
+        return True
+    if node.op in REDUCTIONS:
+        return x.rank - 1 not in node["axes"]
+    if node.op in (Op.PAD, Op.MIRROR_PAD):
+        return not any(node["pads"][-1])
+    if node.op is Op.DEPTHWISE_CONV_2D:
+        return x.shape[-1] == node.output.shape[-1]
+    return node.op in UNARY or node.op in POOLS or node.op in RESIZES
+
+
+def _is_closed(nodes: Sequence[Node], graph: Graph) -> bool:
+    """Whether only the last result is read outside."""
+    inner = [node.output for node in nodes[:-1]]
+    return all(t not in graph.outputs and all(user in nodes for user in graph.users[t]) for t in inner)
+
+
+def find_chains(graph: Graph) -> list[Chain]:
+    """From each widening layer, the chain that gains most from being split, if any does."""
+    chains = []
+    for start, head in enumerate(graph.nodes):
+        if head.op not in _HEADS or head.activations != head.inputs[:1] or head.output.shape[-1] < 2 * _GRAIN:
+            continue
+        nodes, options = [head], [Chain((head,), start)]
+        for node in graph.nodes[start + 1 : start + _LONGEST]:
+            if not (_keeps_channels_apart(node) and {n.output for n in nodes}.issuperset(node.activations)):
+                break
+            nodes.append(node)
+            if _is_closed(nodes, graph):
+                options.append(Chain(tuple(nodes), start))
+        best = min(options, key=lambda chain: chain.nodes[-1].output.nbytes)
+        if best.footprint(best.most_groups) < 0.8 * best.footprint(1):
+            chains.append(best)
+    return chains

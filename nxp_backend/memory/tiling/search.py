@@ -1,0 +1,202 @@
+"""Chooses the stages and their bands that keep the live bytes within a limit at the lowest cost."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import pairwise
+
+import numpy as np
+
+from ...errors import UnsupportedError
+from ...ir import Builder, Graph, Node, Tensor
+from ...targets import Target
+from ..liveness import Block, aligned, lifetimes, profile
+from ..micro import TENSOR_BYTES, scratch
+from .channels import Chain, find_chains
+from .rows import RowMap, row_map, with_explicit_padding
+from .stage import Cost, Stage
+
+_KEEP = (math.inf, 3, 1)  # the halo heights from which rows are kept rather than computed again
+_SHRINK = (1, 2, 3, 5)  # how many times smaller than a stage's widest layer the channel groups aim to be
+_LONGEST = 12  # segments in a stage
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Nodes `start` to `stop` of the graph, as `nodes` if they are only split by channel, or else as a stage."""
+
+    start: int
+    stop: int
+    cost: Cost
+    nodes: tuple[Node, ...] = ()
+    stage: Stage | None = None
+    limit: int = 0
+
+
+@dataclass(frozen=True)
+class Tiling:
+    limit: int
+    cost: Cost
+    pieces: tuple[_Piece, ...] = ()
+
+
+class Search:
+    def __init__(self, graph: Graph, target: Target, live: Sequence[int]) -> None:
+        """`live` has the bytes in use during each node when nothing is tiled."""
+        self.graph, self.target, self.live = graph, target, live
+        self.lifetimes = lifetimes(graph)
+        self.lifetimes |= {t: self.lifetimes[t]._replace(last=len(graph.nodes)) for t in graph.outputs}
+        spans = (Block(first + 1, last, 0, aligned(t.nbytes)) for t, (first, last) in self.lifetimes.items())
+        self.between = profile(spans, len(graph.nodes) + 1).tolist()  # bytes live just before each node
+        self.chains = {chain.start: chain for chain in find_chains(graph)}
+        # Per search, so that nothing outlives it.
+        self._maps, self._split, self._stage, self._options = map(
+            cache, (self._row_maps, self._split_chain, self._build_stage, self._list_options)
+        )
+        self.joints = self._find_joints()
+
+    def best(self, limit: int, price: float) -> Tiling | None:
+        """`price` is the bytes of state that one multiply-add is worth."""
+
+        def worth(cost: Cost) -> float:
+            return cost.state + price * cost.multiply_adds
+
+        best: dict[int, Tiling] = {0: Tiling(limit, Cost())}
+        for index, (previous, stop) in enumerate(pairwise(self.joints), 1):
+            if previous in best and max(self.live[previous:stop]) <= limit:
+                best[stop] = best[previous]
+            for start in reversed(self.joints[max(index - _LONGEST, 0) : index]):
+                if start not in best or not self._is_worth_trying(start, stop, limit):
+                    continue
+                floor = worth(best[start].cost)
+                # Two bands are the least, and repeat each operator once.
+                if stop in best and floor + self._least_state(start, stop) >= worth(best[stop].cost):
+                    continue
+                for piece in self._options(start, stop, limit):
+                    if stop not in best or floor + worth(piece.cost) < worth(best[stop].cost):
+                        best[stop] = Tiling(limit, best[start].cost + piece.cost, (*best[start].pieces, piece))
+        return best.get(len(self.graph.nodes))
+
+    def apply(self, tiling: Tiling) -> Graph:
+        nodes = list(self.graph.nodes)
+        for piece in reversed(tiling.pieces):
+            stage = piece.stage
+            nodes[piece.start : piece.stop] = (
+                stage.emit(stage.even_cuts(piece.limit), self.target) if stage else piece.nodes
+            )
+        needed, kept = set(self.graph.outputs), []
+        for node in reversed(nodes):
+            if node.output in needed:
+                needed.update(node.inputs)
+                kept.append(node)
+        return replace(self.graph, nodes=tuple(reversed(kept)))
+
+    def _find_joints(self) -> list[int]:
+        """Where a stage may begin or end: where little is live, and at either end of what can be tiled."""
+        nodes, between = self.graph.nodes, self.between
+        axes = [maps[0].axis if (maps := self._maps(node)) else None for node in nodes]
+        joints = {0, len(nodes)}
+        for at in range(1, len(nodes)):
+            if axes[at - 1] != axes[at] or between[at - 1] >= between[at] < between[at + 1]:
+                joints.add(at)
+        for chain in self.chains.values():
+            if any(axis is None for axis in axes[chain.start : chain.start + len(chain.nodes)]):
+                joints |= {chain.start, chain.start + len(chain.nodes)}
+        return sorted(joints)
+
+    def _is_worth_trying(self, start: int, stop: int, limit: int) -> bool:
+        return max(self.between[start], self.between[stop]) <= limit < max(self.live[start:stop])
+
+    def _least_state(self, start: int, stop: int) -> int:
+        chain = self.chains.get(start)
+        return 0 if chain and start + len(chain.nodes) >= stop - 2 else Cost.of(self.graph.nodes[start:stop]).state
+
+    def _row_maps(self, node: Node) -> tuple[RowMap, ...]:
+        """Empty unless the node can run in bands, and the target can run those."""
+        maps = [row_map(part) for part in with_explicit_padding(node)]
+        found = tuple(m for m in maps if m and m.axis == (maps[-1] or m).axis)
+        return found if len(found) == len(maps) and all(map(self._runs_a_band, found)) else ()
+
+    def _runs_a_band(self, m: RowMap) -> bool:
+        b = Builder(self.target.refusal)
+        stop = int(m.stop(np.array((m.rows_out + 1) // 2)))
+        first, end = int(m.first_read(np.array(0))), int(m.end_read(np.array(stop)))
+        try:
+            inputs = [
+                b.narrow(t, m.axis, first, end - first) if m.is_banded(i) else t for i, t in enumerate(m.node.inputs)
+            ]
+            b.concatenate([m.emit(b, inputs, 0, stop)] * 2, m.axis)
+        except UnsupportedError:
+            return False
+        return True
+
+    def _split_chain(self, chain: Chain, groups: int) -> tuple[Node, ...]:
+        try:
+            return tuple(chain.split(groups, self.target))
+        except UnsupportedError:
+            return chain.nodes
+
+    def _variants(self, start: int, stop: int) -> Iterator[tuple[Node, ...]]:
+        """The nodes as they are, and with their widest layers split into ever more groups of channels."""
+        nodes = self.graph.nodes
+        chains = [c for at in range(start, stop) if (c := self.chains.get(at)) and at + len(c.nodes) <= stop]
+        widest = max((chain.footprint(1) for chain in chains), default=0)
+        choices = [
+            tuple(
+                min(math.ceil(chain.footprint(1) * shrink / widest - 0.2) or 1, chain.most_groups) for chain in chains
+            )
+            for shrink in _SHRINK
+        ]
+        for choice in dict.fromkeys(choices):
+            variant = list(nodes[start:stop])
+            for chain, groups in reversed(list(zip(chains, choice))):
+                if groups > 1:
+                    variant[chain.start - start : chain.start - start + len(chain.nodes)] = self._split(chain, groups)
+            yield tuple(variant)
+
+    def _lasting(self, start: int, stop: int) -> set[Tensor]:
+        touched = (t for node in self.graph.nodes[start:stop] for t in (*node.activations, node.output))
+        return {tensor for tensor in touched if self.lifetimes[tensor].last >= stop}
+
+    def _build_stage(self, start: int, stop: int) -> list[tuple[Cost, int | None, tuple[Node, ...], Stage | None]]:
+        """Each way to run the nodes: its cost before any bands, its peak if it has no bands, its nodes, its stage."""
+        lasting, original = self._lasting(start, stop), self.graph.nodes[start:stop]
+        ways: list[tuple[Cost, int | None, tuple[Node, ...], Stage | None]] = []
+        for nodes in self._variants(start, stop):
+            constants = len({t for node in nodes for t in node.inputs}) - len(
+                {t for node in original for t in node.inputs}
+            )
+            base = Cost.of(original, -1) + Cost(TENSOR_BYTES * max(constants - len(nodes) + len(original), 0))
+            if nodes != original:
+                ways.append((base + Cost.of(nodes), _peak(nodes, lasting), nodes, None))
+            maps = [m for node in nodes for m in self._maps(node)]
+            if not all(map(self._maps, nodes)) or len({m.axis for m in maps}) > 1:
+                continue
+            seen: list[set[Tensor]] = []
+            for keep in _KEEP:
+                stage = Stage(maps, lasting, keep)
+                if stage.is_sound and stage.kept not in seen:
+                    seen.append(stage.kept)
+                    ways.append((base, None, (), stage))
+        return ways
+
+    def _list_options(self, start: int, stop: int, limit: int) -> list[_Piece]:
+        read = {t for node in self.graph.nodes[start:stop] for t in node.activations if self.lifetimes[t].first < start}
+        room = limit - self.between[start] + sum(aligned(tensor.nbytes) for tensor in read)
+        options = []
+        for cost, peak, nodes, stage in self._stage(start, stop):
+            if stage and (cuts := stage.cuts(room)) and len(cuts) > 2:
+                options.append(_Piece(start, stop, cost + stage.cost(cuts), stage=stage, limit=room))
+            elif peak is not None and peak <= room:
+                options.append(_Piece(start, stop, cost, nodes))
+        return options
+
+
+def _peak(nodes: tuple[Node, ...], lasting: set[Tensor]) -> int:
+    """The most bytes that the nodes' own tensors take at once, with no views."""
+    produced = {node.output for node in nodes}
+    inputs = tuple(dict.fromkeys(t for node in nodes for t in node.activations if t not in produced))
+    spans = lifetimes(Graph(inputs, nodes, tuple(lasting)))
+    live = profile((Block(*span, 0, aligned(tensor.nbytes)) for tensor, span in spans.items()), len(nodes))
+    return int((live + [sum(scratch(node)) for node in nodes]).max())
