@@ -15,7 +15,7 @@ class Layout:
     """Placement, the slow step, waits until the arena is asked for."""
 
     def __init__(
-        self, graph: Graph, target: Target, rule: Rule = Rule.CONTIGUOUS, peak: int = 0, effort: int = 1
+        self, graph: Graph, target: Target, rule: Rule = Rule.CONTIGUOUS, peak: int = 0, effort: int = 100_000
     ) -> None:
         self.graph, self.forest, self._effort = graph, Forest(graph, target, rule, peak), effort
         self._groups = [list(disjoint(map(self.forest.block, tree))) for tree in self.forest.trees.values()]

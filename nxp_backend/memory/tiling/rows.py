@@ -169,6 +169,28 @@ class _PaddedAverage(RowMap):
         return b.narrow(self._copy(b, inputs), self.axis, start - skipped, stop - start)
 
 
+@dataclass(frozen=True, eq=False)
+class Upward(RowMap):
+    """Another map with its rows counted from the bottom."""
+
+    downward: RowMap
+
+    def start(self, row: Rows) -> Rows:
+        return self.rows_out - self.downward.stop(self.rows_out - row)
+
+    def stop(self, row: Rows) -> Rows:
+        return self.rows_out - self.downward.start(self.rows_out - row)
+
+    def first_read(self, start: Rows) -> Rows:
+        return self.rows_in - self.downward.end_read(self.rows_out - start)
+
+    def end_read(self, stop: Rows) -> Rows:
+        return self.rows_in - self.downward.first_read(self.rows_out - stop)
+
+    def emit(self, b: Builder, inputs: Sequence[Tensor], start: int, stop: int) -> Tensor:
+        return self.downward.emit(b, inputs, self.rows_out - stop, self.rows_out - start)
+
+
 def with_explicit_padding(node: Node) -> list[Node]:
     """TFLite pads both axes or neither, and an inner band must be padded at its sides only."""
     if node.op not in WINDOWED - {Op.AVERAGE_POOL_2D} or node["padding"] is Padding.VALID or row_axis(node.output) == 0:

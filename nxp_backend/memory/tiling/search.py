@@ -79,12 +79,20 @@ class Search:
         return best.get(len(self.graph.nodes))
 
     def apply(self, tiling: Tiling) -> Graph:
-        nodes = list(self.graph.nodes)
-        for piece in reversed(tiling.pieces):
+        nodes: list[Node] = []
+        at, previous = 0, None
+        for piece in tiling.pieces:
+            nodes += self.graph.nodes[at : piece.start]
             stage = piece.stage
-            nodes[piece.start : piece.stop] = (
-                stage.emit(stage.even_cuts(piece.limit), self.target) if stage else piece.nodes
-            )
+            # A stage leaves its output at the end of the arena where it began to write. If the next one reads that
+            # from its other end, the free bytes stay in one run between the shrinking input and the growing output.
+            if stage and previous and not previous.upward and at == piece.start:
+                turned = stage.reversed()
+                if turned.is_sound and 0 < len(turned.cuts(piece.limit) or ()) <= len(stage.cuts(piece.limit) or ()):
+                    stage = turned
+            nodes += stage.emit(stage.even_cuts(piece.limit), self.target) if stage else piece.nodes
+            at, previous = piece.stop, stage
+        nodes += self.graph.nodes[at:]
         needed, kept = set(self.graph.outputs), []
         for node in reversed(nodes):
             if node.output in needed:

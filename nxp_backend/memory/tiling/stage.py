@@ -15,7 +15,7 @@ from ...targets.micro import MAX_CONCATENATION_INPUTS
 from ..fusion import overwritable
 from ..liveness import ALIGNMENT
 from ..micro import TENSOR_BYTES, scratch, state_bytes
-from .rows import RowMap, Rows
+from .rows import RowMap, Rows, Upward
 
 _SLICE_BYTES, _CONCATENATION_BYTES = 88 + TENSOR_BYTES, 184  # of TFLite Micro's state
 
@@ -55,8 +55,10 @@ class Stage:
     and a smaller one is computed again.
     """
 
-    def __init__(self, maps: Sequence[RowMap], lasting: Collection[Tensor], keep: float) -> None:
-        """`lasting` has the tensors that are read after the stage."""
+    def __init__(self, maps: Sequence[RowMap], lasting: Collection[Tensor], keep: float, upward: bool = False) -> None:
+        """`lasting` has the tensors that are read after the stage. If `upward`, rows count from the bottom."""
+        self._downward, self._keep, self.upward = maps, keep, upward
+        maps = [Upward(m.node, m.axis, m) for m in maps] if upward else maps
         self.maps, self.axis, self.lasting = maps, maps[0].axis, lasting
         self.marks = maps[-1].rows_out
         self.done: dict[Tensor, Rows] = {}
@@ -70,9 +72,12 @@ class Stage:
         produced = {m.node.output for m in maps}
         self.inputs = [tensor for tensor in self.done if tensor not in produced]
         for tensor in self.inputs:
-            self.needed[tensor] = self.needed[tensor] - self.needed[tensor] % self._grain(tensor)
+            self.needed[tensor] = np.maximum(self.needed[tensor] - self._misalignment(tensor, self.needed[tensor]), 0)
         self._model_memory()
         self._model_cost()
+
+    def reversed(self) -> "Stage":
+        return Stage(self._downward, self.lasting, self._keep, not self.upward)
 
     def _row_bytes(self, tensor: Tensor) -> int:
         return tensor.nbytes // tensor.shape[self.axis]
@@ -80,6 +85,9 @@ class Stage:
     def _grain(self, tensor: Tensor) -> int:
         """A band is a view only if it begins at a multiple of this many rows."""
         return ALIGNMENT // math.gcd(ALIGNMENT, self._row_bytes(tensor))
+
+    def _misalignment(self, tensor: Tensor, rows: Rows) -> Rows:
+        return (rows - self.upward * tensor.shape[self.axis]) % self._grain(tensor)
 
     def _starts(self, tensor: Tensor) -> Rows:
         """The first row computed by the band that begins at each mark."""
@@ -90,7 +98,8 @@ class Stage:
         tensor, rows = m.node.output, m.rows_out
         if tensor not in self.done:
             share = np.arange(self.marks + 1) * rows // self.marks
-            self.done[tensor] = self.needed[tensor] = np.minimum(share + -share % self._grain(tensor), rows)
+            share[:-1] = np.maximum(share - self._misalignment(tensor, share), 0)[:-1]
+            self.done[tensor] = self.needed[tensor] = share
             self.kept.add(tensor)
         demand = self.done[tensor]
         done = np.where(demand > 0, m.stop(demand), 0)
@@ -195,14 +204,14 @@ class Stage:
     def emit(self, cuts: Sequence[int], target: Target) -> list[Node]:
         """Nodes that write the same outputs as the stage's own, from the same inputs."""
         b = Builder(target.refusal)
-        pieces = _Pieces(b, self.axis)
+        pieces = _Pieces(b, self.axis, self.upward)
         results: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in self.outputs}
         for mark, next_mark in pairwise(cuts):
             for tensor in self.inputs:
                 start, stop = int(self.needed[tensor][mark]), int(self.done[tensor][next_mark])
                 if start < stop:
                     b.origin = next(m.node.origin for m in self.maps if tensor in m.node.inputs)
-                    pieces.of[tensor] = [(start, b.narrow(tensor, self.axis, start, stop - start))]
+                    pieces.of[tensor] = [(start, pieces.cut(tensor, start, stop))]
             for m in self.maps:
                 tensor, b.origin = m.node.output, m.node.origin
                 start, stop = int(self._starts(tensor)[mark]), int(self.done[tensor][next_mark])
@@ -229,13 +238,16 @@ def _banded(m: RowMap) -> list[Tensor]:
 class _Pieces:
     """The rows of each tensor that exist so far, as (first row, tensor) pairs."""
 
-    def __init__(self, builder: Builder, axis: int) -> None:
-        self.b, self.axis = builder, axis
+    def __init__(self, builder: Builder, axis: int, upward: bool) -> None:
+        self.b, self.axis, self.upward = builder, axis, upward
         self.of: dict[Tensor, list[tuple[int, Tensor]]] = defaultdict(list)
+
+    def cut(self, tensor: Tensor, start: int, stop: int) -> Tensor:
+        return self.b.narrow(tensor, self.axis, tensor.shape[self.axis] - stop if self.upward else start, stop - start)
 
     def rows(self, tensor: Tensor, start: int, stop: int) -> Tensor:
         if tensor.is_constant:
-            return self.b.narrow(tensor, self.axis, start, stop - start)
+            return self.cut(tensor, start, stop)
         parts, row = [], start
         while row < stop:
             # The piece that reaches furthest, and of those the smallest.
@@ -248,12 +260,13 @@ class _Pieces:
                 key=lambda option: option[:2],
             )
             assert reach > row
-            parts.append(self.b.narrow(piece, self.axis, row - first, reach - row))
+            parts.append(self.cut(piece, row - first, reach - first))
             row = reach
         self.of[tensor].append((start, self.join(parts)))
         return self.of[tensor][-1][1]
 
     def join(self, parts: list[Tensor]) -> Tensor:
+        parts = parts[::-1] if self.upward else parts
         while len(parts) > MAX_CONCATENATION_INPUTS:
             first, parts = parts[:MAX_CONCATENATION_INPUTS], parts[MAX_CONCATENATION_INPUTS:]
             parts.insert(0, self.b.concatenate(first, self.axis))

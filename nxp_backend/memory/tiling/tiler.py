@@ -15,7 +15,7 @@ _EXTRA_WORK = 0.1  # the most that the smallest arena may cost, in multiply-adds
 _SMALL_FILE = 56 * 1024  # a file may grow by this much in any case, or double if that is less
 _OPERATOR_FILE_BYTES = 125
 _FINALISTS = 4
-_EFFORT = 8
+_EFFORT = 1_500_000
 
 
 def file_bytes(graph: Graph) -> int:
