@@ -5,6 +5,7 @@ import warnings
 from dataclasses import asdict
 from typing import Any, final
 
+import executorch.kernels.quantized  # noqa: F401  (gives quantize and dequantize the out variants that a .pte needs)
 from executorch.exir import EdgeCompileConfig, ExecutorchProgramManager, to_edge_transform_and_lower
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from executorch.exir.backend.compile_spec_schema import CompileSpec

@@ -35,6 +35,31 @@ def compile_fast(model, shapes, count=8, layout=tuple, **options):
     return nxp_backend.compile(model.eval(), data, effort="fast", **options), data
 
 
+def quantized_by_pt2e(model, data, quantizer=None):
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    module = torch.export.export(copy.deepcopy(model), data[0]).module()
+    prepared = prepare_pt2e(module, quantizer or nxp_backend.NxpQuantizer())
+    for sample in data:
+        prepared(*sample)
+    return convert_pt2e(prepared)
+
+
+def export_script(model, data, route="lower", target="imxrt700", quantizer=None, after=()):
+    """What an existing export script does, by either of ExecuTorch's routes. Gives the `.pte` and the partitioner."""
+    from executorch.exir import to_edge, to_edge_transform_and_lower
+
+    program = torch.export.export(quantized_by_pt2e(model, data, quantizer or nxp_backend.NxpQuantizer(target)), data[0])
+    partitioner = nxp_backend.NxpPartitioner(target=target)
+    if route == "lower":
+        edge = to_edge_transform_and_lower(program, partitioner=[partitioner, *after])
+    else:
+        edge = to_edge(program)
+        for each in (partitioner, *after):
+            edge = edge.to_backend(each)
+    return edge.to_executorch().buffer, partitioner
+
+
 def float_results(model, data):
     """Each call's flat outputs, from a copy of the model whose state runs on."""
     model = copy.deepcopy(model)

@@ -21,6 +21,7 @@ from ..targets import DEFAULT_TARGET, get_target
 from .encodings import SMALLEST_SCALE
 from .normalize import normalize
 from .scheme import Scale, plan
+from .stock_folding import guard_stock_folding
 
 
 class NxpQuantizer(Quantizer):
@@ -29,6 +30,7 @@ class NxpQuantizer(Quantizer):
     def __init__(self, target: str = DEFAULT_TARGET, *, keep_on_cpu: Any = ()) -> None:
         super().__init__()
         self._target, self._keep = get_target(target), KeepOnCpu(keep_on_cpu)
+        guard_stock_folding()
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         return normalize(model, self._target, self._keep)

@@ -1,0 +1,50 @@
+"""Keeps `prepare_pt2e` from folding a batch norm where that changes the model.
+
+It folds before it calls any quantizer, and checks neither that the layer's result has no other reader nor that its
+weights have none. The damage cannot be seen afterwards, so the only cure is to wrap those two steps. For every
+quantizer, the wrapped steps differ from the stock ones only in leaving such norms alone.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e import quantize_pt2e
+
+from ..fx.nodes import arguments, aten, derive, example, first_input, operator_of
+from .batch_norm import NORMS, can_fold
+
+
+def _stock_fold_is_right(norm: Node) -> bool:
+    if not can_fold(norm):
+        return False
+    layer = first_input(norm)
+    is_grouped_transposed = "transpose" in str(layer.target) and arguments(layer)["groups"] > 1
+    parameters = layer.all_input_nodes[1:]
+    return not is_grouped_transposed and all(node.op == "get_attr" and len(node.users) == 1 for node in parameters)
+
+
+def _guarded(fold: Callable[[GraphModule], None]) -> Callable[[GraphModule], None]:
+    @wraps(fold)
+    def guarded(module: GraphModule) -> None:
+        shields = []
+        for norm in [node for node in module.graph.nodes if operator_of(node) in NORMS]:
+            source = first_input(norm)
+            if example(source) is not None and not _stock_fold_is_right(norm):
+                with module.graph.inserting_before(norm):
+                    shields.append(derive(source, aten.alias.default, source, like=example(source)))
+                norm.replace_input_with(source, shields[-1])
+        fold(module)
+        for shield in shields:
+            shield.replace_all_uses_with(first_input(shield))
+            module.graph.erase_node(shield)
+        if shields:
+            module.recompile()
+
+    return guarded
+
+
+def guard_stock_folding() -> None:
+    for name in ("_fuse_conv_bn_", "_fuse_linear_bn_"):
+        if not hasattr(fold := getattr(quantize_pt2e, name), "__wrapped__"):
+            setattr(quantize_pt2e, name, _guarded(fold))

@@ -1,0 +1,36 @@
+"""Faults known from other converters, by every route into a `.pte`."""
+
+import pytest
+
+import nxp_backend
+from benchmarks.zoo import samples
+
+from . import pitfalls
+from .harness import assert_close, assert_equal, channels_last, compile_fast, export_script, float_results
+
+CASES = pitfalls.cases()
+# Without an image, both layouts are the same test.
+LAYOUTS = [(name, tuple) for name in CASES]
+LAYOUTS += [(name, channels_last) for name, (_, shapes) in CASES.items() if len(shapes[0]) == 4]
+every_case = pytest.mark.parametrize(("name", "layout"), LAYOUTS, ids=lambda value: getattr(value, "__name__", value))
+
+
+@every_case
+def test_compile(name, layout):
+    model, shapes = CASES[name]
+    compiled, data = compile_fast(model, shapes, layout=layout)
+    assert len(compiled.partitions) >= (name != "clone_is_the_whole_model")
+    got = [compiled.run(*sample) for sample in data]
+    assert_close(float_results(model, data), got)
+    compiled.validate(data[:2])
+    loaded = nxp_backend.load(compiled.pte)
+    assert_equal(got, [loaded.run(*sample) for sample in data])
+
+
+@every_case
+@pytest.mark.parametrize("route", ["lower", "to_backend"])
+def test_export_script(name, layout, route):
+    model, shapes = CASES[name]
+    data = [layout(sample) for sample in samples(shapes, 8)]
+    loaded = nxp_backend.load(export_script(model, data, route)[0])
+    assert_close(float_results(model, data), [loaded.run(*sample) for sample in data])
