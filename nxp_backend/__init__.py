@@ -26,6 +26,7 @@ _HOMES = {
     "compile": "compiler",
     "load": "runtime",
     "quantize": "quantizer",
+    "write_board_files": "deploy",
 }
 
 __all__ = [

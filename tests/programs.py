@@ -14,6 +14,9 @@ from torch import nn
 
 from nxp_backend import tflite
 from nxp_backend.ir import Builder, Op, Quantization, Window
+from nxp_backend.memory import plan
+from nxp_backend.runtime import read
+from nxp_backend.targets import get_target
 
 Q = Quantization.of(1 / 32, 3)
 UNCHECKED = EdgeCompileConfig(_check_ir_validity=False)
@@ -32,6 +35,26 @@ def example(tensor):
     return zeros.permute(0, 3, 1, 2) if tensor.rank == 4 else zeros
 
 
+def planned(graph):
+    result = plan(graph, get_target("imx93"))
+    return tflite.write(result.graph, result.offline, result.strided)
+
+
+def delegate_calls(data):
+    """The backend, payload and arguments of each."""
+    method = read(data).methods["forward"].plan
+    calls = [call for call in method.calls if not isinstance(call.callee, str)]
+    assert all(call.callee.payload.start % 16 == 0 for call in calls)
+    return [
+        (
+            c.callee.backend,
+            data[c.callee.payload.start : c.callee.payload.stop],
+            [method.values[i] for i in c.arguments],
+        )
+        for c in calls
+    ]
+
+
 def delegate(graph, target="imx93", payload=None):
     """A module that becomes one delegate call. Its 4-D arguments are channels-last."""
 
@@ -42,7 +65,7 @@ def delegate(graph, target="imx93", payload=None):
     outputs = [example(tensor) for tensor in graph.outputs]
     program = torch.export.export(Shapes(), tuple(map(example, graph.inputs)))
     specs = [CompileSpec("target", target.encode())]
-    return LoweredBackendModule(program, "NxpBackend", payload or tflite.write(graph), specs)
+    return LoweredBackendModule(program, "NxpBackend", payload or planned(graph), specs)
 
 
 def export(methods, constant_methods=None, partitioner=None, **config):

@@ -183,7 +183,7 @@ def test_the_reader_describes_inputs_partitions_and_cpu_operators():
         ((1,), "int64", False),
     ]
     assert [p.payload for p in method.partitions] == [
-        tflite.write(graph) for graph in (programs.convolution_graph(), programs.accumulator_graph())
+        programs.planned(graph) for graph in (programs.convolution_graph(), programs.accumulator_graph())
     ]
     assert {p.target for p in method.partitions} == {"imx93"}
     assert sorted(method.cpu_operators) == ["aten::amax.out", "aten::embedding.out", "aten::sin.out"]

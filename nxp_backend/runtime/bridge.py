@@ -35,7 +35,7 @@ Serve = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.POINTER(Buffer),
 
 
 def buffers(arrays: Sequence[np.ndarray]) -> ctypes.Array[Buffer]:
-    return (Buffer * len(arrays))(*[(array.ctypes.data, array.nbytes) for array in arrays])
+    return (Buffer * len(arrays))(*[Buffer(array.ctypes.data, array.nbytes) for array in arrays])
 
 
 def library() -> ctypes.CDLL:

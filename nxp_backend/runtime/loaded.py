@@ -51,7 +51,7 @@ def stored_inputs(method: Method, inputs: Sequence[Any]) -> list[np.ndarray]:
     tensors = [info for info, value in zip(method.inputs, values) if isinstance(value, Tensor)]
     if len(inputs) == len(values):
         for info, value, given in zip(method.inputs, values, inputs):
-            if not isinstance(value, Tensor) and not np.array_equal(given, value):
+            if not isinstance(value, Tensor) and not np.array_equal(given, np.array(value)):
                 raise DataError(f"Input {info.name} was fixed at {value!r} when the model was exported.")
         inputs = [given for value, given in zip(values, inputs) if isinstance(value, Tensor)]
     specs = [TensorSpec(info.name, info.shape, _dtype(info), info.channels_last) for info in tensors]

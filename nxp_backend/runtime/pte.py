@@ -24,7 +24,7 @@ _NUMBERS = {bool: "bool", int: "int64", float: "float64"}
 class TensorInfo:
     """A tensor as PyTorch sees it: `shape` is NCHW whatever the layout. `dtype` is None for what is no number."""
 
-    name: str
+    name: str = field(compare=False)
     shape: tuple[int, ...]
     dtype: str | None
     dim_order: tuple[int, ...] = ()
@@ -40,7 +40,7 @@ class TensorInfo:
 
     def convert(self, stored: np.ndarray, source: "TensorInfo") -> np.ndarray:
         """The bytes of `source`, with this tensor's layout and quantization."""
-        values = stored.view(source.dtype).reshape(source.stored_shape)
+        values = stored.view(np.dtype(source.dtype)).reshape(source.stored_shape)
         values = values.transpose(np.argsort(source.dim_order).tolist()).transpose(self.dim_order)
         with np.errstate(all="ignore"):
             if self.quantization and values.dtype.kind == "f":
@@ -114,8 +114,15 @@ def read(source: str | os.PathLike[str] | bytes) -> Pte:
 
 def describe(name: str, value: Value, quantization: ir.Quantization | None = None) -> TensorInfo:
     if isinstance(value, Tensor):
-        return TensorInfo(name, value.shape, value.dtype, value.dim_order, quantization)
+        return TensorInfo(name, value.shape, value.dtype, plain_dim_order(value.shape, value.dim_order), quantization)
     return TensorInfo(name, (), _NUMBERS.get(type(value)))
+
+
+def plain_dim_order(shape: Sequence[int], dim_order: Sequence[int]) -> tuple[int, ...]:
+    """Axes of size 1 can stand anywhere, so call the order contiguous, or else channels-last, where the bytes agree."""
+    orders = tuple(range(len(shape))), *[CHANNELS_LAST] * (len(shape) == 4), tuple(dim_order)
+    moved = [[axis for axis in order if shape[axis] != 1] for order in orders]
+    return orders[moved.index(moved[-1])]
 
 
 def _method(plan: Plan, data: bytes, payloads: dict[range, tuple[bytes, tflite.Model]]) -> Method:
@@ -155,7 +162,7 @@ def _method(plan: Plan, data: bytes, payloads: dict[range, tuple[bytes, tflite.M
     for port, route in sources.items():
         copy = boundary.copy_into(route.start)
         output = producer(copy.arguments[1]) if copy else None
-        if copy and output and _representation(wanted(port)) == _representation(written(output)):
+        if copy and output and wanted(port) == written(output):
             state.append(State(port, output, _initial(boundary.tensor(route.start), wanted(port), data)))
             glue.add(copy)
 
@@ -210,15 +217,6 @@ def _partition(call: Call, plan: Plan, data: bytes, payloads: dict[range, tuple[
     count = len(model.graph.inputs)
     target = call.callee.options.get("target", "")
     return Partition(payload, span.start, target, model, tuple(infos[:count]), tuple(infos[count:]))
-
-
-def _representation(tensor: TensorInfo) -> Sequence[object]:
-    return (
-        tensor.shape,
-        tensor.dtype,
-        tensor.quantization,
-        [axis for axis in tensor.dim_order if tensor.shape[axis] != 1],
-    )
 
 
 def _initial(buffer: Tensor, wanted: TensorInfo, data: bytes) -> np.ndarray:

@@ -1,0 +1,82 @@
+"""Files for a board, made from a validated `.pte`. See docs/deploy.md."""
+
+import os
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from ..errors import OptionError, UnsupportedError
+from ..files import write_atomically
+from ..runtime import Pte, read
+from ..targets import Target, get_target
+from .deployment import Deployment
+from .micro import for_micro
+from .program import for_executorch
+
+__all__ = ["RUNTIMES", "Deployment", "write_board_files"]
+
+RUNTIMES = ("executorch", "tflite-micro")
+
+
+class _Compiled(Protocol):
+    @property
+    def pte(self) -> bytes: ...
+
+
+def write_board_files(
+    pte: str | os.PathLike[str] | bytes | _Compiled,
+    directory: str | os.PathLike[str],
+    *,
+    runtime: Literal["executorch", "tflite-micro"] = "executorch",
+    cpu: bool = False,
+    name: str = "model",
+    sample: Sequence[Any] | None = None,
+) -> Deployment:
+    """Runs the vendor's compiler for the chip that `pte` was made for, and writes all the files or none.
+
+    `name` starts each file name and C identifier. For TFLite Micro, `cpu` leaves the vendor's compiler out, and
+    `sample` holds the model's inputs for the self-test.
+    """
+    if runtime not in RUNTIMES:
+        raise OptionError(f"There is no runtime {runtime!r}. Choose one of {', '.join(RUNTIMES)}.")
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+        raise OptionError(f"The name {name!r} goes into C, so it must be a letter and then letters, digits or _.")
+    if runtime == "executorch" and (cpu or sample is not None):
+        raise OptionError(f"The option {'cpu' if cpu else 'sample'} is only for the runtime tflite-micro.")
+    program = read(pte if isinstance(pte, str | os.PathLike | bytes | bytearray | memoryview) else pte.pte)
+    directory = Path(directory)
+    if runtime == "executorch":
+        files, deployment = for_executorch(program, _target(program), name, directory)
+    else:
+        files, deployment = for_micro(program, _target(program), name, directory, cpu, sample)
+    if isinstance(pte, str | os.PathLike) and Path(pte).resolve() in [path.resolve() for path in deployment.files]:
+        raise OptionError(f"The board files would replace {pte}, which they are made from. Choose another name.")
+    _write_all(directory, files)
+    return deployment
+
+
+def _target(program: Pte) -> Target:
+    names = sorted({partition.target for method in program.methods.values() for partition in method.partitions})
+    if not names:
+        raise UnsupportedError("The .pte has no NxpBackend partition. Give one from compile or NxpPartitioner.")
+    if len(names) > 1:
+        raise UnsupportedError(f"The .pte has partitions for different chips: {', '.join(names)}.")
+    return get_target(names[0])
+
+
+def _write_all(directory: Path, files: Mapping[str, bytes]) -> None:
+    """Everything is on the disk before anything is renamed into place."""
+    for name in files:
+        if (directory / name).is_dir():
+            raise OptionError(f"{directory / name} is a folder, and a board file needs its name.")
+    nearest = next(folder for folder in (directory, *directory.absolute().parents) if folder.exists())
+    if not nearest.is_dir():
+        raise OptionError(f"The board files need a folder, and {nearest} is a file.")
+    with tempfile.TemporaryDirectory(prefix=".board-", dir=nearest) as staging:
+        for name, data in files.items():
+            write_atomically(Path(staging, name), data)
+        directory.mkdir(parents=True, exist_ok=True)
+        for name in files:
+            Path(staging, name).replace(directory / name)

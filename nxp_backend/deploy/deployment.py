@@ -1,0 +1,42 @@
+"""What was written for a board, and what it needs there."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+_FIGURES = {
+    "model_bytes": "Model, bytes",
+    "arena_bytes": "Tensor arena, bytes",
+    "planned_bytes": "ExecuTorch's planned memory, bytes",
+    "scratch_bytes": "NPU scratch, bytes",
+    "fast_memory_bytes": "NPU fast memory, bytes",
+    "cycles": "NPU cycles, Vela's estimate",
+}
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """A figure is None where the route has no such thing."""
+
+    target: str
+    runtime: str
+    runs_on: str  # The NPU's name, or "CPU".
+    files: tuple[Path, ...]
+    cpu_kernels: tuple[str, ...]  # What the firmware has to link.
+    model_bytes: int
+    arena_bytes: int | None = None
+    planned_bytes: int | None = None
+    scratch_bytes: int | None = None
+    fast_memory_bytes: int | None = None
+    cycles: int | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"files": list(map(str, self.files)), "cpu_kernels": list(self.cpu_kernels)}
+
+    def __str__(self) -> str:
+        where = "the CPU, not the NPU" if self.runs_on == "CPU" else f"the {self.runs_on}"
+        rows = [(label, f"{value:,}") for key, label in _FIGURES.items() if (value := getattr(self, key)) is not None]
+        rows += [("CPU kernels", ", ".join(self.cpu_kernels) or "none"), *(("Wrote", str(path)) for path in self.files)]
+        width = max(len(label) for label, _ in rows)
+        lines = [f"  {label:{width}}  {value}" for label, value in rows]
+        return "\n".join([f"Files for {self.runtime} on {self.target}. The model runs on {where}.", *lines])

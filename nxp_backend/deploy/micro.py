@@ -1,0 +1,101 @@
+"""The TFLite Micro route: one `.tflite`, and the C that runs it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..errors import FileFormatError, ToolError, UnsupportedError
+from ..ir import Op
+from ..memory import micro_arena
+from ..memory.liveness import aligned
+from ..runtime import Partition, Pte
+from ..targets import Target
+from . import ethos_u, neutron, sources
+from .deployment import Deployment
+from .interface import Interface
+from .vendor import VendorModel, counted, operator_names, unpack
+
+_NO_INT8_KERNEL = (Op.EXP, Op.LOG)
+# Generous allowances for what the interpreter and the NPU's driver keep in the arena.
+_INTERPRETER_BYTES, _TENSOR_BYTES, _NPU_OPERATOR_BYTES = 4096, 256, 2048
+
+
+def for_micro(
+    pte: Pte, target: Target, name: str, directory: Path, cpu: bool, sample: Sequence[Any] | None
+) -> tuple[dict[str, bytes], Deployment]:
+    working = [method for method in pte.methods.values() if method.plan.calls]
+    if len(working) > 1:
+        raise UnsupportedError(
+            f"TFLite Micro runs one method, and this program has {counted([m.name for m in working])}."
+        )
+    interface = Interface(working[0])
+    partition, golden_inputs = interface.partition, interface.golden_inputs(sample)
+    if partition.model.offline is None:
+        raise FileFormatError("The partition has no memory plan for TFLite Micro.")
+    vela = ethos_u.run_vela(partition) if target.name == "imx93" and not cpu else None
+    if cpu:
+        data, npu_operator = partition.payload, None
+        operators = operator_names(unpack(data))
+        arena = micro_arena(partition.model.graph, partition.model.offline).needed
+        inputs, outputs = list(range(len(partition.inputs))), list(range(len(partition.outputs)))
+    else:
+        model = vela.model if vela else neutron.run_sdk(partition)
+        if len(model.cpu_operators) == len(model.operators):
+            raise ToolError(f"{model.tool} put nothing on the NPU. For files that run on the CPU, give the option cpu.")
+        data, npu_operator, operators, arena = (
+            model.data,
+            model.npu_operator,
+            model.cpu_operators,
+            _arena(model, partition),
+        )
+        inputs = [model.listed_inputs.index(tensor) for tensor in model.inputs]
+        outputs = [model.listed_outputs.index(tensor) for tensor in model.outputs]
+    if missing := [operator for operator in operators if operator in _NO_INT8_KERNEL]:
+        raise UnsupportedError(
+            f"TFLite Micro has no integer kernel for {counted(missing)}, which only the NPU can run."
+        )
+
+    names = [name + suffix for suffix in (".tflite", ".h", ".cpp", "_data.c", "_self_test.c")]
+    deployment = Deployment(
+        target.name,
+        "tflite-micro",
+        "CPU" if cpu else target.npu,
+        tuple(directory / file for file in names),
+        tuple(sorted(set(operators))),
+        len(data),
+        arena_bytes=arena,
+        fast_memory_bytes=vela.fast_memory_bytes if vela else None,
+        cycles=vela.cycles if vela else None,
+    )
+    golden_outputs, tolerances = interface.golden_outputs(golden_inputs, exact=cpu)
+    texts = (
+        sources.micro_header(name, deployment, interface, tolerances),
+        sources.runner(name, deployment, interface, npu_operator, inputs, outputs),
+        sources.model_array(name, deployment, data),
+        sources.self_test(name, deployment, interface, golden_inputs, golden_outputs),
+    )
+    return dict(zip(names, (data, *map(str.encode, texts)))), deployment
+
+
+def _arena(model: VendorModel, partition: Partition) -> int:
+    """Enough for the vendor's file: its own plan, and the other tensors where TFLite Micro's planner will put them."""
+    steps = [model.inputs, *(operator.inputs + operator.outputs for operator in model.operators), model.outputs]
+    lives: dict[int, tuple[int, int]] = {}
+    for step, tensors in enumerate(steps):
+        lives |= {tensor: (lives.get(tensor, (step,))[0], step) for tensor in tensors}
+    sizes = {tensor: aligned(model.nbytes(tensor)) for tensor in lives if not model.constant(tensor)}
+    offsets = {tensor: offset for tensor, offset in model.offsets().items() if tensor in sizes}
+    # Each goes, largest first, into the lowest gap. Stacking it above all that it meets can only need more.
+    for tensor in sorted(sizes.keys() - offsets.keys(), key=lambda tensor: (-sizes[tensor], -tensor)):
+        first, last = lives[tensor]
+        met = (other for other in offsets if lives[other][0] <= last and first <= lives[other][1])
+        offsets[tensor] = max((offsets[other] + sizes[other] for other in met), default=0)
+    size = max(offsets[tensor] + sizes[tensor] for tensor in sizes)
+    size += _INTERPRETER_BYTES + _TENSOR_BYTES * len(lives) + _NPU_OPERATOR_BYTES * len(model.operators)
+    if model.cpu_operators:
+        assert partition.model.offline
+        size += micro_arena(partition.model.graph, partition.model.offline).tail
+        size += 4 * max(
+            sizes[op.outputs[0]] for op in model.operators if op.name != model.npu_operator
+        )  # Kernel scratch.
+    return aligned(size)

@@ -1,0 +1,81 @@
+"""The ExecuTorch route: the same `.pte`, with each payload swapped for one that a stock backend runs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..errors import UnsupportedError
+from ..runtime import BACKEND, Pte
+from ..runtime.pte import plain_dim_order
+from ..targets import Target
+from . import ethos_u, neutron, sources
+from .deployment import Deployment
+from .vendor import Delegate
+
+_BACKENDS = {"imx93": ethos_u.delegate, "imxrt700": neutron.delegate}
+
+
+def for_executorch(pte: Pte, target: Target, name: str, directory: Path) -> tuple[dict[str, bytes], Deployment]:
+    if target.name not in _BACKENDS:
+        raise UnsupportedError(f"ExecuTorch has no backend for the {target.chip}. Use the runtime tflite-micro.")
+    methods = [method for method in pte.methods.values() if method.plan.calls]
+    compiled: dict[object, Delegate] = {}
+    delegates: dict[str, list[Delegate]] = {method.name: [] for method in methods}
+    for method in methods:
+        for partition in method.partitions:
+            key = partition.payload, partition.inputs, partition.outputs
+            if key not in compiled:
+                compiled[key] = _BACKENDS[target.name](partition)
+            delegates[method.name].append(compiled[key])
+    data = _swap(pte.data, delegates)
+    main = pte.methods.get("forward") or next(method for method in methods if method.partitions)
+    on_vela = target.name == "imx93"
+    names = f"{name}_{target.name}.pte", f"{name}.h"
+    deployment = Deployment(
+        target.name,
+        "executorch",
+        target.npu,
+        tuple(directory / file for file in names),
+        tuple(
+            sorted({c.callee for m in methods for c in m.plan.calls if isinstance(c.callee, str) and "::" in c.callee})
+        ),
+        len(data),
+        planned_bytes=main.planned_bytes,
+        scratch_bytes=max(delegate.scratch_bytes for delegate in compiled.values()),
+        fast_memory_bytes=max(delegate.fast_memory_bytes or 0 for delegate in compiled.values()) if on_vela else None,
+        cycles=sum(delegate.cycles or 0 for delegate in delegates.get(main.name, ())) if on_vela else None,
+    )
+    return dict(zip(names, (data, sources.executorch_header(name, deployment, main).encode()))), deployment
+
+
+def _swap(data: bytes, delegates: Mapping[str, list[Delegate]]) -> bytes:
+    # These take seconds to import, and the TFLite Micro route does not need them.
+    from executorch.exir import schema
+    from executorch.exir._serialize._program import deserialize_pte_binary, serialize_pte_binary
+
+    file = deserialize_pte_binary(data)
+    for plan in file.program.execution_plan:
+        instructions = (instruction.instr_args for chain in plan.chains for instruction in chain.instructions)
+        calls = [call for call in instructions if isinstance(call, schema.DelegateCall)]
+        ours = [call for call in calls if plan.delegates[call.delegate_index].id == BACKEND]
+        for call, delegate in zip(ours, delegates.get(plan.name, ()), strict=True):
+            entry = plan.delegates[call.delegate_index]
+            entry.id, entry.compile_specs = delegate.backend, []
+            file.program.backend_delegate_data[entry.processed.index].data = delegate.payload
+            call.args = [call.args[position] for position in delegate.arguments]
+            if delegate.backend == "NeutronBackend":
+                call.args = [_plainly_ordered(plan.values, index) for index in call.args]
+    return bytes(serialize_pte_binary(file, extract_delegate_segments=True))
+
+
+def _plainly_ordered(values: list[Any], index: int) -> int:
+    """NeutronBackend goes by the dim order's name, and refuses one channel that is not called contiguous."""
+    tensor = values[index].val
+    dim_order = list(plain_dim_order(tensor.sizes, tensor.dim_order))
+    if dim_order == list(tensor.dim_order):
+        return index
+    if tensor.allocation_info is None and not tensor.data_buffer_idx:
+        raise UnsupportedError(f"NeutronBackend needs the tensor of shape {tensor.sizes} contiguous or memory-planned.")
+    values.append(replace(values[index], val=replace(tensor, dim_order=dim_order)))
+    return len(values) - 1

@@ -1,0 +1,95 @@
+"""A stand-in for NXP's SDK, which misbehaves in the ways that NEUTRON_DOUBLE lists.
+
+The "weights" of its NeutronGraph are a TFLite file that does the operator's work, so that tests can run the result.
+"""
+
+import os
+import signal
+import time
+from types import SimpleNamespace
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+HABITS = os.environ.get("NEUTRON_DOUBLE", "").split()
+TARGETS = ["imx95"] if "other_chips" in HABITS else ["imxrt700", "mcxn94x"]
+
+
+def packed(model):
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return bytes(builder.Output())
+
+
+def compile_model(values, context):
+    assert isinstance(values, list) and context.targetOpts in TARGETS and context.compilationOpts.minNumOpsPerGraph == 1
+    os.write(1, b"Converting model\n")
+    os.write(2, b"Something went wrong in the microcode generator\n")
+    if "crash" in HABITS:
+        signal.raise_signal(signal.SIGKILL)
+    if "exit" in HABITS:
+        os._exit(0)
+    if "hang" in HABITS:
+        time.sleep(60)
+    if "garbage" in HABITS:
+        return values[:100]
+    return values if "idle" in HABITS else list(with_neutron_graph(bytes(values)))
+
+
+def with_neutron_graph(data):
+    model, inner = schema.ModelT.InitFromPackedBuf(data), schema.ModelT.InitFromPackedBuf(data)
+    graph = model.subgraphs[0]
+    assert not {b"OfflineMemoryAllocation", b"NxpAccessors"} & {entry.name for entry in model.metadata}
+    for operator in graph.operators:
+        if model.operatorCodes[operator.opcodeIndex].builtinCode == schema.BuiltinOperator.RESHAPE:
+            assert graph.tensors[operator.inputs[1]].type == schema.TensorType.INT32
+
+    def add(name, data=None, size=0):
+        model.buffers.append(schema.BufferT(data and np.frombuffer(data, np.uint8)))
+        shape = [len(data) if data else size]
+        graph.tensors.append(schema.TensorT(shape, schema.TensorType.UINT8, len(model.buffers) - 1, name))
+        return len(graph.tensors) - 1
+
+    left = graph.operators[-1:] if "leave" in HABITS else []
+    inputs = list(graph.inputs)
+    outputs = [tensor for tensor in graph.outputs if not left or tensor not in left[0].outputs]
+    if "reorder" in HABITS:
+        inputs, outputs = inputs[::-1], outputs[::-1]
+    if "reorder_graph" in HABITS:
+        graph.inputs, graph.outputs = graph.inputs[::-1].copy(), graph.outputs[::-1].copy()
+    if "rename" in HABITS:
+        for index, tensor in enumerate(graph.tensors):
+            tensor.name = f"renamed{index}"
+    inner.subgraphs[0].inputs, inner.subgraphs[0].outputs = inputs, outputs
+    weights = packed(inner) + bytes(3)
+    version_1 = "version_0" not in HABITS
+    counts = [0, 0, len(inputs), len(outputs)] if version_1 else [len(inputs), len(outputs), 0, 0]
+    words = [0x64434D6E, 0xF157AEB4, 1300, 0, 0x32200514, 8, 60, len(weights) + ("lie" in HABITS), 0, 40960, 0, *counts]
+    operator = schema.OperatorT(len(model.operatorCodes))
+    constants = {
+        "NeutronMicrocode": np.array(words, "<u4").tobytes(),
+        "NeutronWeights": weights,
+        "NeutronKernels": b"k",
+    }
+    operator.inputs = inputs + [add(name, data) for name, data in constants.items()]
+    operator.outputs = [*outputs, add("NeutronScratch", size=40960)]
+    if version_1:
+        operator.outputs += [add("NeutronProfile"), add("NeutronDebug")]
+    model.operatorCodes.append(schema.OperatorCodeT(32, "NeutronGraph", 1, 32))
+    graph.operators = [operator, *left]
+    return packed(model)
+
+
+neutron_library_utils = SimpleNamespace(
+    isNeutronTarget=lambda name: name in TARGETS,
+    getNeutronTargets=lambda: [SimpleNamespace(name=name) for name in TARGETS],
+)
+_common = {
+    "CompilationContext": lambda: SimpleNamespace(compilationOpts=SimpleNamespace()),
+    "getNeutronTarget": lambda name: name if name in TARGETS else os.abort(),
+}
+if "version_0" in HABITS:
+    neutron_converter = SimpleNamespace(**_common, convertModel=compile_model)
+else:
+    neutron_compiler = SimpleNamespace(**_common, compileModel=compile_model)

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <string>
+
+enum TfLiteStatus { kTfLiteOk, kTfLiteError };
+
+namespace tflite {
+
+struct TFLMRegistration {};
+
+struct MicroOpResolver {
+  std::string kernels;
+};
+
+template <unsigned int capacity>
+class MicroMutableOpResolver : public MicroOpResolver {
+ public:
+  TfLiteStatus AddCustom(const char *name, const TFLMRegistration *) {
+    if (count_++ == capacity) return kTfLiteError;
+    kernels.append(name).append(" ");
+    return kTfLiteOk;
+  }
+  TfLiteStatus AddEthosU() { return AddCustom("ethos-u", nullptr); }
+
+#define KERNEL(method, name) \
+  TfLiteStatus Add##method() { return AddCustom(#name, nullptr); }
+  KERNEL(Abs, ABS) KERNEL(Add, ADD) KERNEL(ArgMax, ARG_MAX) KERNEL(AveragePool2D, AVERAGE_POOL_2D)
+  KERNEL(BatchMatMul, BATCH_MATMUL) KERNEL(Concatenation, CONCATENATION) KERNEL(Conv2D, CONV_2D)
+  KERNEL(DepthwiseConv2D, DEPTHWISE_CONV_2D) KERNEL(Dequantize, DEQUANTIZE) KERNEL(Exp, EXP)
+  KERNEL(FullyConnected, FULLY_CONNECTED) KERNEL(Gather, GATHER) KERNEL(HardSwish, HARD_SWISH)
+  KERNEL(LeakyRelu, LEAKY_RELU) KERNEL(Log, LOG) KERNEL(Logistic, LOGISTIC) KERNEL(Maximum, MAXIMUM)
+  KERNEL(MaxPool2D, MAX_POOL_2D) KERNEL(Mean, MEAN) KERNEL(Minimum, MINIMUM) KERNEL(MirrorPad, MIRROR_PAD)
+  KERNEL(Mul, MUL) KERNEL(Pad, PAD) KERNEL(PadV2, PADV2) KERNEL(Prelu, PRELU) KERNEL(Quantize, QUANTIZE)
+  KERNEL(ReduceMax, REDUCE_MAX) KERNEL(ReduceMin, REDUCE_MIN) KERNEL(Relu, RELU) KERNEL(Relu6, RELU6)
+  KERNEL(Reshape, RESHAPE) KERNEL(ResizeBilinear, RESIZE_BILINEAR)
+  KERNEL(ResizeNearestNeighbor, RESIZE_NEAREST_NEIGHBOR) KERNEL(Rsqrt, RSQRT) KERNEL(Slice, SLICE)
+  KERNEL(Softmax, SOFTMAX) KERNEL(SquaredDifference, SQUARED_DIFFERENCE) KERNEL(StridedSlice, STRIDED_SLICE)
+  KERNEL(Sub, SUB) KERNEL(Sum, SUM) KERNEL(Tanh, TANH) KERNEL(Transpose, TRANSPOSE)
+  KERNEL(TransposeConv, TRANSPOSE_CONV)
+#undef KERNEL
+
+ private:
+  unsigned int count_ = 0;
+};
+
+}  // namespace tflite

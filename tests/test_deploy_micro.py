@@ -1,0 +1,140 @@
+import errno
+import json
+import os
+import re
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from nxp_backend import OptionError, write_board_files
+from nxp_backend.deploy.sources import kernel_call
+from nxp_backend.errors import UnsupportedError
+from nxp_backend.ir import Builder, Op
+from nxp_backend.runtime import read
+
+from . import programs
+from .firmware import DOUBLES, Firmware, allocates
+from .micro import run_micro
+from .programs import IMAGE, Accumulator, Q
+
+ON_CPU = {"runtime": "tflite-micro", "cpu": True}
+
+
+def test_the_header_describes_the_model_and_the_self_test_passes_on_the_given_sample(tmp_path):
+    compiled = SimpleNamespace(pte=programs.convolution("mcxn94x"))
+    deployment = write_board_files(compiled, tmp_path, name="eye", sample=[IMAGE.contiguous().numpy()], **ON_CPU)
+    assert set(deployment.files) == set(tmp_path.iterdir())
+    assert json.loads(json.dumps(deployment.to_dict()))["runs_on"] == "CPU"
+    assert "the CPU, not the NPU" in str(deployment)
+    firmware = Firmware(tmp_path, "eye")
+    assert firmware.kernels == {"CONV_2D"}
+    assert (firmware.macros["EYE_INPUT0_SHAPE"], firmware.macros["EYE_OUTPUT0_SHAPE"]) == (
+        "{1, 6, 5, 3}",
+        "{1, 6, 5, 4}",
+    )
+    assert float(firmware.macros["EYE_INPUT0_SCALE"].rstrip("f")) == Q.scale
+    numbers = ["RUNS_ON_NPU", "INPUT0_CHANNELS_LAST", "OUTPUT0_ZERO_POINT", "OUTPUT0_TOLERANCE"]
+    assert list(map(firmware.number, numbers)) == [0, 1, 3, 0]
+    assert firmware.call("self_test") == 0
+    (expected,) = run_micro(firmware.data, Q.quantize(IMAGE.permute(0, 2, 3, 1).numpy()))
+    assert np.array_equal(firmware.tensor("output0"), expected.ravel())
+
+
+def test_state_is_fed_back_and_reset(tmp_path):
+    write_board_files(programs.accumulator(), tmp_path, **ON_CPU)
+    firmware, step = Firmware(tmp_path), np.full(4, 0.25)
+    for _ in range(2):
+        for runs in range(3):
+            assert np.array_equal(
+                Q.dequantize(firmware.run(Q.quantize(step))), Accumulator.INITIAL[0].numpy() + (runs - 1) * step
+            )
+        firmware.call("reset")
+    firmware.run(Q.quantize(step))
+    assert firmware.call("self_test") == 0
+    assert not firmware.init(firmware.arena[:-1])
+    assert firmware.call("self_test") == -1
+    assert firmware.init(firmware.arena)
+    assert firmware.call("self_test") == 0
+
+
+def test_velas_file_gets_its_operator_an_arena_and_a_tolerance_that_is_enforced(tmp_path):
+    deployment = write_board_files(programs.convolution(), tmp_path, runtime="tflite-micro")
+    (partition,) = read(programs.convolution()).methods["forward"].partitions
+    errors = np.zeros((1, 6, 5, 4), int)
+
+    def npu(_, image):
+        (exact,) = run_micro(partition.payload, image)
+        return [exact - np.where(exact > 0, errors, -errors)]
+
+    firmware = Firmware(tmp_path, npu=npu)
+    assert (firmware.kernels, firmware.number("RUNS_ON_NPU"), deployment.cpu_kernels) == ({"ethos-u"}, 1, ())
+    assert firmware.number("FAST_MEMORY_BYTES") == deployment.fast_memory_bytes
+    assert deployment.cycles > 0
+    assert firmware.data.count(b"OfflineMemoryAllocation") == 1 and b"NxpAccessors" not in firmware.data
+    assert allocates(firmware.data, deployment.arena_bytes)
+    assert 3 <= firmware.number("OUTPUT0_TOLERANCE") < 16
+    errors += firmware.number("OUTPUT0_TOLERANCE")
+    assert firmware.call("self_test") == 0
+    errors[0, 2, 3, :2] += 1
+    assert firmware.call("self_test") == 2
+
+
+def test_every_operator_is_added_by_the_name_that_tflite_micro_has_for_it():
+    header = (DOUBLES / "tensorflow/lite/micro/micro_mutable_op_resolver.h").read_text()
+    methods = {name: f"Add{method}()" for method, name in re.findall(r"KERNEL\((\w+), (\w+)\)", header)}
+    for name in [*Op, "PADV2", "STRIDED_SLICE"]:
+        assert kernel_call(name) == methods[name]
+
+
+def test_a_tensors_name_cannot_end_a_comment(tmp_path):
+    b = Builder()
+    graph = b.finish(b.emit(Op.RELU, b.input((4,), Q, name="*/ #error ??/\n")), names=["/* é \\"])
+    write_board_files(programs.program(programs.Wrapped(graph), torch.zeros(4)), tmp_path, **ON_CPU)
+    assert Firmware(tmp_path).call("self_test") == 0
+
+
+def test_what_tflite_micro_cannot_run_is_named(tmp_path):
+    b = Builder()
+    exp = programs.Wrapped(b.finish(b.emit(Op.EXP, b.input((4,), Q))))
+
+    class Echo(programs.Wrapped):
+        def forward(self, x):
+            return super().forward(x), x
+
+    for data, message in [
+        (programs.mixed(), r"aten::amax.out, aten::embedding.out, aten::sin.out outside"),
+        (programs.program(exp, torch.zeros(4)), "no integer kernel for EXP"),
+        (programs.program(Echo(programs.convolution_graph()), IMAGE), "Output 1 does not come from the partition"),
+        (programs.program(torch.nn.ReLU(), IMAGE), "no NxpBackend partition"),
+    ]:
+        with pytest.raises(UnsupportedError, match=message):
+            write_board_files(data, tmp_path / "board", **ON_CPU)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"name": "../x"}, "goes into C"), ({"runtime": "zephyr"}, "no runtime 'zephyr'"), ({"cpu": True}, "only for")],
+)
+def test_bad_options_are_named(tmp_path, options, message):
+    with pytest.raises(OptionError, match=message):
+        write_board_files(programs.convolution(), tmp_path, **options)
+
+
+def test_a_full_disk_leaves_the_old_files(tmp_path, monkeypatch):
+    write_board_files(programs.accumulator(), tmp_path, **ON_CPU)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    written = []
+
+    def fsync(descriptor):
+        written.append(descriptor)
+        if len(written) > 3:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    for folder in (tmp_path, tmp_path / "new" / "board"):
+        with pytest.raises(OSError, match="No space"):
+            write_board_files(programs.convolution(), folder, **ON_CPU)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
