@@ -4,6 +4,14 @@ import numpy as np
 
 from nxp_backend.ir import Activation, Builder, Op, Padding, Quantization
 from nxp_backend.ir.ops import BINARY, POOLS, REDUCTIONS, RESIZES, UNARY, WEIGHTED, WITH_ACTIVATION
+from tests.micro import run_litert, run_micro
+
+_INT8_ONLY = "ARG_MAX EXP GATHER HARD_SWISH LOG MIRROR_PAD REDUCE_MAX REDUCE_MIN RESIZE_BILINEAR"
+CASES = [(op, bits) for bits in (8, 16) for op in Op if bits == 8 or op not in _INT8_ONLY.split()]
+
+
+def reference(op):
+    return run_litert if op in (Op.EXP, Op.LOG) else run_micro
 
 
 def random_array(rng, tensor):
@@ -154,8 +162,6 @@ class _Case:
         x = self.image()
         size = self.pick(self.pair(1, 20), tuple(2 * n for n in x.shape[1:3]))
         corners, centers = self.pick((False, False), (True, False), (False, True))
-        if op is Op.RESIZE_NEAREST_NEIGHBOR:
-            centers = False  # TFLite Micro ignores it.
         return self.emit(op, x, size=size, align_corners=corners, half_pixel_centers=centers)
 
     def matmul(self, op):

@@ -152,11 +152,12 @@ def quantize_floats(x: Any, scale: Any, zero_point: Integers, low: Integers, hig
 
 
 def nearest_sources(node: Node) -> list[np.ndarray]:
-    """The input row of each output row, and the same for columns. TFLite Micro ignores `half_pixel_centers`."""
+    """The input row of each output row, and the same for columns."""
     sources = []
     for before, after in zip(node.inputs[0].shape[1:3], node["size"]):
         corners = node["align_corners"] and after > 1
-        positions = np.arange(after, dtype=np.float32) * (np.float32(before - corners) / np.float32(after - corners))
+        step = np.float32(before - corners) / np.float32(after - corners)
+        positions = (np.arange(after, dtype=np.float32) + 0.5 * node["half_pixel_centers"]) * step
         nearest = round_half_away(positions) if node["align_corners"] else np.floor(positions)
         sources.append(np.minimum(nearest.astype(np.int64), before - 1))
     return sources

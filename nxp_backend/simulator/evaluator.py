@@ -120,7 +120,7 @@ def _unary(node: Node, x: Array) -> Array:
 def _softmax(node: Node, x: Array) -> Array:
     bits = node.output.q.bits
     weights = softmax.weight_table(node)[x.max(-1, keepdims=True).astype(np.int32) - x]
-    total = softmax.summand(weights, bits).sum(-1, np.int32, keepdims=True)
+    total = softmax.summand(weights, bits).sum(-1, np.int64, keepdims=True)
     return softmax.divider(total, bits, softmax.reciprocal_table())(weights)
 
 

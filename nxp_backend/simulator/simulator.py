@@ -1,41 +1,128 @@
 """Runs a TFLite file on the host, in its planned arena."""
 
 import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..ir import Tensor
+from ..errors import DataError, OptionError
+from ..ir import Graph, Op, Tensor
 from ..tflite import read
-from .checks import checked_inputs
-from .evaluator import Evaluator, evaluate
+from .checks import bad_index, checked_inputs, negative_root
+from .native import Program, Workspace, lower
+from .placement import place
 
 
 class Simulator:
-    def __init__(self, model: bytes | str | os.PathLike[str], plan: str = "strided") -> None:
-        parsed = read(Path(model).read_bytes() if isinstance(model, str | os.PathLike) else model)
+    """Gives TFLite Micro's results, bit for bit. Any number of threads may use one simulator.
+
+    `model` is the bytes or the path of an int8 `.tflite`. `plan` picks the memory plan to run in: "strided", as an NPU
+    that addresses strides would, or "offline", as TFLite Micro does. A file without it runs in the next best.
+    `inputs` and `outputs` give each tensor's name, shape, dtype and quantization.
+    """
+
+    def __init__(self, model: bytes | str | os.PathLike[str], plan: Literal["strided", "offline"] = "strided") -> None:
+        if plan not in ("strided", "offline"):
+            raise OptionError(f"plan must be 'strided' or 'offline', not {plan!r}.")
+        if isinstance(model, str | os.PathLike):
+            model = Path(model).read_bytes()
+        elif not isinstance(model, bytes | bytearray | memoryview):
+            raise OptionError(f"model must be the bytes or the path of a .tflite file, not {type(model).__name__}.")
+        self._data, self._plan = bytes(model), plan
+        parsed = read(self._data)
         self.graph = parsed.graph
         self.inputs, self.outputs = self.graph.inputs, self.graph.outputs
-        self.arena = (plan == "strided" and parsed.strided) or parsed.offline
+        self.arena = (plan == "strided" and parsed.strided) or parsed.offline or place(self.graph)
+        self._program = lower(self.graph, self.arena)
+        self._idle = [_Runner(self._program, self.graph)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A program holds addresses, so a copy starts again from the file."""
+        return type(self), (self._data, self._plan)
 
     def run(self, *arrays: ArrayLike) -> tuple[np.ndarray, ...]:
-        if (arena := self.arena) is None:
-            return Evaluator(self.graph).run(*arrays)
-        memory = np.zeros(arena.size, np.uint8)
-
-        def view(tensor: Tensor) -> np.ndarray:
-            if tensor.data is not None:
-                return tensor.data
-            place = arena.accessors[tensor]
-            return np.ndarray(place.shape, tensor.dtype, memory, place.offset, place.strides)
-
-        for tensor, array in zip(self.inputs, checked_inputs(self.inputs, arrays)):
-            view(tensor)[...] = array
-        for node in self.graph.nodes:
-            if not arena.is_free(node):
-                view(node.output)[...] = evaluate(node, [view(tensor) for tensor in node.inputs])
-        return tuple(view(tensor).copy() for tensor in self.outputs)
+        runner = self._borrow()
+        try:
+            runner.feed(arrays)
+            runner.run()
+            return tuple([output.copy() for output in runner.outputs])
+        finally:
+            self._idle.append(runner)
 
     def trace(self, *arrays: ArrayLike) -> dict[Tensor, np.ndarray]:
-        return Evaluator(self.graph).trace(*arrays)
+        """Every activation of `graph`, as it was in the arena just after it was made."""
+        runner = _Runner(self._program, self.graph)
+        runner.feed(arrays)
+        values = {tensor: array.copy() for tensor, array in zip(self.inputs, runner.inputs)}
+        for number, node in enumerate(self.graph.nodes):
+            runner.run(number)
+            values[node.output] = runner.workspace.array(node.output).copy()
+        return values
+
+    def run_batch(self, *batches: ArrayLike, threads: int | None = None) -> tuple[np.ndarray, ...]:
+        """Runs many samples, on every core unless `threads` says otherwise.
+
+        Each input and output has the samples along a new first axis. If the model's own first axis is a batch of one,
+        the samples may take its place instead.
+        """
+        if threads is not None and threads < 1:
+            raise OptionError(f"threads must be at least 1, not {threads}.")
+        arrays = [np.asarray(batch) for batch in batches]
+        counts = {len(array) if array.ndim else 0 for array in arrays}
+        if len(counts) != 1 or 0 in counts:
+            shapes = [list(array.shape) for array in arrays]
+            raise DataError(
+                f"Every input needs the same number of samples, at least one, along its first axis: {shapes}."
+            )
+        (count,) = counts
+        merged = all(array.ndim == t.rank and t.shape[0] == 1 for array, t in zip(arrays, self.inputs))
+        arrays = [array[:, None] for array in arrays] if merged else arrays
+        results = [np.empty((count, *tensor.shape), tensor.dtype) for tensor in self.outputs]
+        workers = min(threads or os.cpu_count() or 1, count)
+
+        def work(share: np.ndarray) -> None:
+            for sample in share:
+                for result, output in zip(results, self.run(*(array[sample] for array in arrays))):
+                    result[sample] = output
+
+        pool = ThreadPoolExecutor(workers)
+        try:
+            # Shares are short, so that an error or an interrupt ends the batch soon.
+            list(pool.map(work, np.array_split(np.arange(count), max(workers, count // 32))))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return tuple(result[:, 0] if merged and result.shape[1:2] == (1,) else result for result in results)
+
+    def _borrow(self) -> "_Runner":
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return _Runner(self._program, self.graph)
+
+
+class _Runner:
+    def __init__(self, program: Program, graph: Graph) -> None:
+        self.graph, self.workspace = graph, Workspace(program)
+        self.inputs = [self.workspace.array(tensor) for tensor in graph.inputs]
+        self.outputs = [self.workspace.array(tensor) for tensor in graph.outputs]
+
+    def feed(self, arrays: Sequence[Any]) -> None:
+        if len(arrays) == len(self.inputs):
+            # For a tiny model the general checks would take longer than the run.
+            for target, array in zip(self.inputs, arrays):
+                if type(array) is not np.ndarray or array.shape != target.shape or array.dtype is not target.dtype:
+                    break
+                target[...] = array
+            else:
+                return
+        for target, array in zip(self.inputs, checked_inputs(self.graph.inputs, arrays)):
+            target[...] = array
+
+    def run(self, only: int | None = None) -> None:
+        if (failed := self.workspace.run(only)) is not None:
+            node = self.graph.nodes[failed]
+            raise bad_index(node) if node.op is Op.GATHER else negative_root(node)

@@ -52,7 +52,8 @@ def summand(weight: Integers, bits: int) -> Integers:
 
 
 def divider(total: Integers, bits: int, reciprocals: Integers) -> Callable[[Integers], Integers]:
-    """From the sum of a row's summands, the function that turns its weights into outputs."""
+    """From the int64 sum of a row's summands, the function that turns its weights into outputs."""
+    total = np.minimum(total, fp.INT32_MAX).astype(np.int32)
     headroom = leading_zeros(total)
     if bits == 8:
         reciprocal, shift = fp.one_over_one_plus((total << headroom) & fp.INT32_MAX), 35 - headroom

@@ -84,14 +84,18 @@ def _hard_swish(u: _Unary) -> np.ndarray:
     def doubled(x: np.ndarray, bits: int) -> np.ndarray:
         return clamp(x << min(bits, 15), -32768, 32767)
 
+    def halved(x: np.ndarray, bits: int) -> np.ndarray:
+        # Past 15 bits TFLite's rounding mask overflows, and all that is left is the sign.
+        return rounding_shift(x, bits) if bits < 16 else np.where(x < 0, -1, 1)
+
     fine, fine_scale = u.values << 7, f32(u.x.q.scale) / f32(128)
     to_output, to_ramp = Multiplier.of(fine_scale / f32(u.out.q.scale)), Multiplier.of(fine_scale / f32(3 / 32768))
     if to_ramp.left:
         ramp = doubled(times(doubled(fine, to_ramp.left - 1), to_ramp), 1)
     else:
-        ramp = rounding_shift(times(fine, to_ramp), to_ramp.right)
+        ramp = halved(times(fine, to_ramp), to_ramp.right)
     product = ((ramp + (1 << 15)) >> 1) * times(fine, to_output)
-    return rounding_shift(np.sign(product) * (np.abs(product) >> 15), to_output.right)
+    return halved(np.sign(product) * (np.abs(product) >> 15), to_output.right)
 
 
 def _negated_magnitude(u: _Unary) -> tuple[np.ndarray, np.ndarray]:

@@ -13,6 +13,7 @@ from ..ir.ops import REDUCTIONS
 from .vocabulary import FIELDS, SPELLINGS
 
 _MAX_OPERAND = 64
+_MAX_GROUPS = 4096
 
 
 @dataclass
@@ -95,6 +96,31 @@ def _options(o: Operator, op: Op) -> dict[str, Any]:
 def _plain(o: Operator) -> None:
     op = Op(o.name)
     o.emit(op, o.inputs[:1] if SPELLINGS[op].operands else o.inputs, o.output, **_options(o, op))
+
+
+def _convolution(o: Operator) -> None:
+    """A grouped convolution becomes one for each group."""
+    x, weights, *bias = o.inputs
+    groups, options = x.shape[3] // weights.shape[3], _options(o, Op.CONV_2D)
+    if not 1 < groups <= _MAX_GROUPS or x.shape[3] % weights.shape[3] or weights.shape[0] % groups:
+        o.emit(Op.CONV_2D, o.inputs, o.output, **options)
+        return
+    parts, size = [], (*x.shape[:3], weights.shape[3])
+    for group in range(groups):
+        inputs = [o.emit(Op.SLICE, [x], begin=(0, 0, 0, group * size[3]), size=size, step=(1,) * 4)]
+        inputs += [_share(constant, group, groups) for constant in (weights, *bias)]
+        part = replace(o.output, shape=output_shape(Op.CONV_2D, inputs, options), name="")
+        parts.append(o.emit(Op.CONV_2D, inputs, part, **options))
+    o.emit(Op.CONCATENATION, parts, o.output, axis=3)
+
+
+def _share(constant: Tensor, group: int, groups: int) -> Tensor:
+    if constant.data is None:
+        raise GraphError("needs constant weights and bias")
+    count, q = constant.shape[0] // groups, constant.quantization
+    rows = slice(group * count, (group + 1) * count)
+    data = constant.data[rows]
+    return Tensor(data.shape, data.dtype, replace(q, scales=q.scales[rows]) if q and q.per_channel else q, data)
 
 
 def _transpose_conv(o: Operator) -> None:
@@ -219,6 +245,7 @@ _DECODERS: dict[str, Callable[[Operator], None]] = {
     **dict.fromkeys(["SPACE_TO_DEPTH", "DEPTH_TO_SPACE"], _move_blocks),
     Op.ARG_MAX: _arg_max,
     Op.CONCATENATION: _concatenation,
+    Op.CONV_2D: _convolution,
     Op.FULLY_CONNECTED: _fully_connected,
     Op.GATHER: _gather,
     Op.SLICE: _slice,

@@ -15,6 +15,7 @@ from ..errors import FileFormatError, GraphError
 from ..ir import Arena, Graph, Node, Origin, Quantization, Tensor, verify
 from ..ir.verify import verify_bounds
 from . import metadata
+from .operands import check_operands
 from .operators import Operator, decode
 from .vocabulary import IDENTIFIER, SCHEMA_VERSION, TENSOR_TYPES, names_of
 
@@ -192,6 +193,7 @@ class _Reader:
         outputs = tuple(map(self.tensor, self.listed(self.subgraph.OutputsAsNumpy())))
         graph = Graph(inputs, tuple(nodes), outputs)
         verify(graph)
+        check_operands(graph)
         return self.with_plans(Model(graph))
 
     def with_plans(self, model: Model) -> Model:

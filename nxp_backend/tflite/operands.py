@@ -1,0 +1,129 @@
+"""What an operator needs of its operands beyond their shapes: dtypes, quantization and sane options."""
+
+import math
+
+import numpy as np
+
+from ..errors import GraphError
+from ..ir import Graph, Node, Op, Tensor
+from ..ir.ops import MOVES, POOLS, WEIGHTED
+
+MAX_OPERATIONS = 1 << 38  # multiply-adds and elements, in one run
+MAX_STRIDE = 1 << 16
+MAX_PHASES = 1 << 12  # the product of a transposed convolution's strides
+MAX_SCALE = 1e30
+
+_INT8, _UINT8, _INT16, _INT32, _INT64, _FLOAT = map(np.dtype, ("i1", "u1", "i2", "i4", "i8", "f4"))
+_QUANTIZED = (_INT8, _INT16)
+_INDICES = (_INT32, _INT64)
+
+
+def check_operands(graph: Graph) -> None:
+    if len(set(graph.inputs)) < len(graph.inputs) or any(t.is_constant for t in graph.inputs):
+        raise GraphError("an input is listed twice, or is empty or a constant")
+    if not graph.outputs:
+        raise GraphError("it has no outputs")
+    for index, node in enumerate(graph.nodes):
+        try:
+            _check(node)
+        except GraphError as error:
+            raise GraphError(f"operator {index} ({node.op}) {error}") from None
+    if (operations := sum(map(_operations, graph.nodes))) > MAX_OPERATIONS:
+        raise GraphError(f"it takes {operations} operations, and the limit is {MAX_OPERATIONS}")
+
+
+def _need(condition: object, what: str) -> None:
+    if not condition:
+        raise GraphError(f"needs {what}")
+
+
+def _typed(tensor: Tensor, *dtypes: np.dtype) -> None:
+    if tensor.dtype not in dtypes:
+        raise GraphError(f"needs a tensor of {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
+
+
+def _fits(value: int, dtype: np.dtype) -> bool:
+    half = 1 << 8 * dtype.itemsize - 1
+    return 0 <= value < 2 * half if dtype.kind == "u" else -half <= value < half
+
+
+def _quantized(tensor: Tensor, *dtypes: np.dtype) -> None:
+    _typed(tensor, *dtypes)
+    q = tensor.quantization
+    if q is None or q.per_channel:
+        raise GraphError("needs one scale for each of its activations")
+    if not (1 / MAX_SCALE <= q.scale <= MAX_SCALE and _fits(q.zero_point, tensor.dtype)):
+        raise GraphError(f"has a tensor of {tensor.dtype} with {q}")
+
+
+def _check(node: Node) -> None:
+    x, out = node.inputs[0], node.output
+    _need(all(tensor.size for tensor in (*node.inputs, out)), "tensors that are not empty")
+    steps = (*node.options.get("stride", ()), *node.options.get("dilation", ()))
+    _need(max(steps, default=1) <= MAX_STRIDE, f"strides and dilations of at most {MAX_STRIDE}")
+    if node.op in MOVES:
+        _check_move(node)
+    elif node.op is Op.QUANTIZE:
+        if x.dtype != _FLOAT:
+            _quantized(x, *_QUANTIZED, _UINT8)
+        _quantized(out, *_QUANTIZED, _UINT8)
+    elif node.op is Op.DEQUANTIZE:
+        _quantized(x, *_QUANTIZED, _UINT8)
+        _typed(out, _FLOAT)
+    elif node.op is Op.ARG_MAX:
+        _typed(x, *_QUANTIZED)
+        _typed(out, *_INDICES)
+    else:
+        _check_arithmetic(node)
+
+
+def _check_move(node: Node) -> None:
+    if node.op is Op.GATHER:
+        _typed(node.inputs[1], *_INDICES)
+    _need(all(len(pad) == 2 for pad in node.options.get("pads", ())), "two paddings for each axis")
+    _need(node.options.get("symmetric", 0) in (0, 1), "the mode REFLECT or SYMMETRIC")
+    _need(_fits(node.options.get("value", 0), node.output.dtype), "a padding value that fits its dtype")
+
+
+def _check_arithmetic(node: Node) -> None:
+    x, out = node.inputs[0], node.output
+    _quantized(x, *_QUANTIZED)
+    _quantized(out, x.dtype)
+    if node.op in WEIGHTED:
+        _check_weights(node)
+    elif len(node.inputs) > 1:
+        _quantized(node.inputs[1], _INT8 if node.op is Op.PRELU else x.dtype)
+    _need(all(t.q.zero_point == 0 for t in (*node.inputs[:2], out) if t.dtype == _INT16), "zero points of 0 in int16")
+    _need(math.isfinite(node.options.get("alpha", 0)), "a finite slope")
+    if node.op in (Op.EXP, Op.LOG, Op.HARD_SWISH, Op.RESIZE_BILINEAR):
+        _typed(x, _INT8)
+    if node.op in (Op.LOGISTIC, Op.SOFTMAX):
+        _need(out.q.zero_point == (-128 if out.dtype == _INT8 else 0), "an output that spans 0 to 1")
+    if node.op is Op.SOFTMAX:
+        _need(x.rank and 0 < node["beta"] < math.inf, "an axis and a positive beta")
+    if node.op is Op.TRANSPOSE_CONV:
+        _need(math.prod(node["stride"]) <= MAX_PHASES, f"strides whose product is at most {MAX_PHASES}")
+
+
+def _check_weights(node: Node) -> None:
+    x, weights, *biases = node.inputs
+    _need(all(tensor.is_constant for tensor in node.inputs[1:]), "constant weights and bias")
+    _typed(weights, _INT8)
+    for bias in biases:
+        _typed(bias, *([_INT32] if x.dtype == _INT8 else _INDICES))
+    _need(weights.quantization and weights.q.zero_point == 0, "weights quantized with zero point 0")
+    axis, scales = 3 if node.op is Op.DEPTHWISE_CONV_2D else 0, weights.q.scales
+    per_channel = (weights.q.axis, len(scales)) == (axis, weights.shape[axis])
+    _need(per_channel or len(scales) == 1, "one weight scale, or one for each output channel")
+    _need(min(scales) >= 0 and sum(scales) <= MAX_SCALE, "weight scales that are finite and not negative")
+
+
+def _operations(node: Node) -> int:
+    x, out = node.inputs[0], node.output
+    if node.op is Op.TRANSPOSE_CONV:
+        return max(x.size // x.shape[3], out.size // out.shape[3] // math.prod(node["stride"])) * node.inputs[1].size
+    if node.op in WEIGHTED:
+        return out.size // out.shape[-1] * node.inputs[1].size
+    if node.op is Op.BATCH_MATMUL:
+        return out.size * x.shape[-2 if node["adjoint"][0] else -1]
+    return out.size * math.prod(node["kernel"]) if node.op in POOLS else max(x.size, out.size)
