@@ -3,10 +3,11 @@
 from ..errors import OptionError
 from .ethos_u import IMX93
 from .limits import Limit
+from .micro import micro_refusal
 from .neutron import IMXRT700, MCXN94X
 from .target import Evidence, Support, Target
 
-__all__ = ["DEFAULT_TARGET", "TARGETS", "Evidence", "Limit", "Support", "Target", "get_target"]
+__all__ = ["DEFAULT_TARGET", "TARGETS", "Evidence", "Limit", "Support", "Target", "get_target", "micro_refusal"]
 
 TARGETS = {target.name: target for target in (IMXRT700, MCXN94X, IMX93)}
 DEFAULT_TARGET = IMXRT700.name

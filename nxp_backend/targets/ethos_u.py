@@ -1,10 +1,11 @@
-"""The i.MX 93. Limits are those of Vela 5.2's `--supported-ops-report` for the Ethos-U65."""
+"""The i.MX 93. Limits are those of Vela 5.2's `--supported-ops-report` for the Ethos-U65, and of Vela's own runs."""
 
 import math
 
 from ..ir import Node, Op, Padding
-from .limits import at_most, input_shapes, largest_stride, limit, resize_factors
-from .target import Support, Target
+from .limits import at_most, input_shapes, is_int16, largest_stride, limit, resize_factors
+from .micro import NO_INT16
+from .target import Evidence, Support, Target
 
 _STRIDE = at_most("a stride", 3, largest_stride)
 _WIDE_STRIDE = limit(
@@ -22,10 +23,25 @@ _POOL = (
 )
 
 
+_LONGEST_AXIS = 65536
+_ONE_IMAGE = at_most("a batch", 1, lambda node: math.prod(node.inputs[0].shape[:-3]))
+_NO_SCALARS = limit(
+    "a rank of at least 1", lambda _: 0, lambda node: all(t.rank for t in (*node.activations, node.output))
+)
+# Vela's limit is on the sum of the weights' sizes, which so few int8 weights cannot pass.
+_FAN_IN = at_most(
+    "a count of weights for each output", _LONGEST_AXIS, lambda node: node.inputs[1].size // node.output.shape[-1]
+)
+_LAST_AXIS = at_most("a last axis", _LONGEST_AXIS, lambda node: node.inputs[0].shape[-1])
+
+
 def _resizes_evenly(node: Node) -> bool:
-    factors = {2} if node.op is Op.RESIZE_BILINEAR and node["half_pixel_centers"] else {2, 4, 8}
-    rows, columns = resize_factors(node)
-    return node.inputs[0].shape[1:3] == (1, 1) or (rows == columns and rows in factors)
+    sizes, factors = node.inputs[0].shape[1:3], resize_factors(node)
+    if sizes == (1, 1):
+        return True
+    if node.op is Op.RESIZE_BILINEAR and node["half_pixel_centers"]:
+        return factors == (2, 2)
+    return {factor for factor, *ends in zip(factors, sizes, node["size"]) if ends != [1, 1]} in ({2}, {4}, {8})
 
 
 def _transposed_stride_fits(node: Node) -> bool:
@@ -33,14 +49,36 @@ def _transposed_stride_fits(node: Node) -> bool:
     return node["stride"] in [(1, 1), (2, 2), *[(1, 2)] * flat[0], *[(2, 1)] * flat[1]]
 
 
+def _transposed_size_fits(node: Node) -> bool:
+    sides = zip(node.inputs[0].shape[1:3], node["stride"], node.inputs[1].shape[1:3])
+    valid = node["padding"] is Padding.VALID
+    return node["size"] == tuple(size * stride + valid * max(kernel - stride, 0) for size, stride, kernel in sides)
+
+
 def _mean_fits(node: Node) -> bool:
     shape = node.inputs[0].shape
-    over_depth = len(shape) - 1 in node["axes"]
-    return math.prod(shape[:-3]) == 1 and (not over_depth or len(shape) < 3 or 1 in shape[-3:])
+    return len(shape) - 1 not in node["axes"] or len(shape) < 3 or 1 in shape[-3:]
+
+
+def _reduced(node: Node) -> list[int]:
+    return [node.inputs[0].shape[axis] for axis in node["axes"]]
+
+
+def _sum_extent(node: Node) -> int:
+    """Vela sums along the last axis, and first transposes any other axis there."""
+    shape = node.inputs[0].shape
+    others = [axis for axis in node["axes"] if axis < len(shape) - 1]
+    return max(_reduced(node) + [math.prod(side) for axis in others for side in (shape[:axis], shape[axis + 1 :])])
+
+
+def _transposed_extent(node: Node) -> int:
+    sizes = sorted(node.inputs[0].shape)
+    return sizes[-1] if math.prod(node.inputs[0].shape[:-3]) == 1 else math.prod(sizes[2:])
 
 
 _LIMITS = {
     Op.ARG_MAX: (
+        _ONE_IMAGE,
         at_most("a last axis", 127, lambda node: node.inputs[0].shape[-1]),
         limit(
             "the last axis", lambda node: f"axis {node['axis']}", lambda node: node["axis"] == node.inputs[0].rank - 1
@@ -53,28 +91,59 @@ _LIMITS = {
         ),
     ),
     Op.MAX_POOL_2D: _POOL,
-    Op.CONV_2D: (_WIDE_STRIDE,),
-    Op.DEPTHWISE_CONV_2D: (_STRIDE,),
+    Op.CONV_2D: (_WIDE_STRIDE, _FAN_IN),
+    Op.DEPTHWISE_CONV_2D: (_STRIDE, _FAN_IN),
+    Op.FULLY_CONNECTED: (_FAN_IN,),
+    Op.BATCH_MATMUL: (at_most("an axis", _LONGEST_AXIS, lambda node: max(max(t.shape[-2:]) for t in node.inputs)),),
     Op.TRANSPOSE_CONV: (
         limit("strides of 1 or of 2 on both axes", lambda node: node["stride"], _transposed_stride_fits),
+        limit(
+            "an output of the input times the stride, plus the kernel's overhang unless it pads",
+            lambda node: node["size"],
+            _transposed_size_fits,
+        ),
+        _FAN_IN,
     ),
     Op.MEAN: (
-        limit("a batch of 1, and an axis of size 1 to reduce the last one", input_shapes, _mean_fits),
-        at_most("a reduced axis", 4095, lambda node: max(node.inputs[0].shape[axis] for axis in node["axes"])),
+        _ONE_IMAGE,
+        _LAST_AXIS,
+        limit("an axis of size 1, to reduce the last one", input_shapes, _mean_fits),
+        at_most("a reduced axis", 4096, lambda node: max(_reduced(node))),
+        at_most("an int16 count", 65536, lambda node: math.prod(_reduced(node)) if is_int16(node) else 1),
     ),
-    Op.RESIZE_BILINEAR: (limit("a factor of 2, or 4 or 8 with aligned corners", resize_factors, _resizes_evenly),),
-    Op.RESIZE_NEAREST_NEIGHBOR: (limit("a factor of 2, 4 or 8 on both axes", resize_factors, _resizes_evenly),),
-    Op.SOFTMAX: (at_most("a row count", 65535, lambda node: math.prod(node.output.shape[:-1])),),
-    Op.SLICE: (limit("a step of 1 on the last axis", lambda node: node["step"], lambda node: node["step"][-1] == 1),),
+    Op.SUM: (at_most("a size along, before and after a reduced axis", _LONGEST_AXIS, _sum_extent),),
+    Op.RESIZE_BILINEAR: (
+        _ONE_IMAGE,
+        limit("one factor of 2, or without half-pixel centres of 4 or 8", resize_factors, _resizes_evenly),
+    ),
+    Op.RESIZE_NEAREST_NEIGHBOR: (_ONE_IMAGE, limit("one factor of 2, 4 or 8", resize_factors, _resizes_evenly)),
+    Op.SOFTMAX: (_LAST_AXIS, at_most("a row count", 65535, lambda node: math.prod(node.output.shape[-3:-1]))),
+    Op.SLICE: (
+        limit(
+            "steps only along the two axes before the last",
+            lambda node: node["step"],
+            lambda node: max((*node["step"][:-3], *node["step"][-1:])) == 1,
+        ),
+    ),
+    Op.TRANSPOSE: (
+        at_most("an axis, or with a batch a product of all but the two shortest,", _LONGEST_AXIS, _transposed_extent),
+    ),
 }
 _ABSENT = {Op.GATHER, Op.DEQUANTIZE}
-_INT8_ONLY = {Op.BATCH_MATMUL, Op.HARD_SWISH, Op.ARG_MAX}
+# Vela refuses or fails on the first three. TFLite Micro lacks the rest, so nothing says what they should compute.
+_INT8_ONLY = {Op.BATCH_MATMUL, Op.HARD_SWISH, Op.PRELU, *NO_INT16}
 
 IMX93 = Target(
     name="imx93",
     chip="i.MX 93",
     npu="Ethos-U65-256",
-    operators={op: Support(_LIMITS.get(op, ()), int16=op not in _INT8_ONLY) for op in Op if op not in _ABSENT},
+    operators={
+        op: Support(
+            (_NO_SCALARS, *_LIMITS.get(op, ())), Evidence.OBSERVED, None if op in _INT8_ONLY else Evidence.OBSERVED
+        )
+        for op in Op
+        if op not in _ABSENT
+    },
     macs_per_cycle=256,
     clock_hz=1_000_000_000,
     sram_bytes=None,

@@ -1,10 +1,9 @@
-"""Limits that decide, explain and document themselves, and those that TFLite Micro sets for every chip."""
+"""Limits that decide, explain and document themselves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from ..ir import Node, Op
-from ..ir.ops import BINARY, REDUCTIONS, RESIZES
+from ..ir import Node
 
 
 @dataclass(frozen=True)
@@ -13,6 +12,13 @@ class Limit:
 
     demand: str
     breach: Callable[[Node], object | None]
+
+
+def first_breach(limits: Iterable[Limit], node: Node, where: str) -> str | None:
+    for candidate in limits:
+        if (found := candidate.breach(node)) is not None:
+            return f"{node.op} on {where} needs {candidate.demand}, but has {found}"
+    return None
 
 
 def limit(demand: str, value: Callable[[Node], object], holds: Callable[[Node], bool]) -> Limit:
@@ -25,6 +31,14 @@ def at_most(what: str, bound: int, measure: Callable[[Node], int]) -> Limit:
 
 def rank_at_most(bound: int) -> Limit:
     return at_most("a rank", bound, lambda node: max(t.rank for t in (*node.inputs, node.output)))
+
+
+def is_int16(node: Node) -> bool:
+    return any(t.quantization and t.quantization.bits == 16 for t in (*node.inputs, node.output))
+
+
+def is_strided(node: Node) -> bool:
+    return max(node["step"], default=1) > 1
 
 
 def input_shapes(node: Node) -> str:
@@ -46,12 +60,3 @@ SAME_QUANTIZATION = limit(
     lambda node: " against ".join(dict.fromkeys(str(t.quantization) for t in (*node.inputs, node.output))),
     lambda node: all(t.quantization == node.output.quantization for t in node.inputs),
 )
-
-FORMAT_LIMITS: dict[Op, tuple[Limit, ...]] = {
-    **dict.fromkeys(BINARY | REDUCTIONS | {Op.SLICE, Op.PAD, Op.MIRROR_PAD, Op.TRANSPOSE}, (rank_at_most(5),)),
-    **dict.fromkeys(RESIZES | {Op.AVERAGE_POOL_2D, Op.MAX_POOL_2D}, (SAME_QUANTIZATION,)),
-    **dict.fromkeys([Op.MAXIMUM, Op.MINIMUM, Op.REDUCE_MAX, Op.REDUCE_MIN], (rank_at_most(5), SAME_QUANTIZATION)),
-    Op.PRELU: (rank_at_most(4),),
-    Op.CONCATENATION: (rank_at_most(6),),
-    Op.RESHAPE: (rank_at_most(6),),
-}

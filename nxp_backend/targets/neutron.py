@@ -4,7 +4,17 @@ import math
 from dataclasses import replace
 
 from ..ir import Node, Op, Padding
-from .limits import SAME_QUANTIZATION, Limit, at_most, input_shapes, largest_stride, limit, resize_factors
+from .limits import (
+    SAME_QUANTIZATION,
+    Limit,
+    at_most,
+    input_shapes,
+    is_int16,
+    is_strided,
+    largest_stride,
+    limit,
+    resize_factors,
+)
 from .target import Evidence, Support, Target
 
 ZERO_POINTS_OF_ZERO = limit(
@@ -16,7 +26,21 @@ _ONE_SIDED_BROADCAST = limit(
     "one input as large as the output", input_shapes, lambda node: node.output.size in [t.size for t in node.inputs]
 )
 _RESIZE_FACTORS = limit("factors of 1, 2, 4 or 8", resize_factors, lambda node: {*resize_factors(node)} <= {1, 2, 4, 8})
+_STEP = limit("a step of 1 in int16", lambda node: node["step"], lambda node: not (is_strided(node) and is_int16(node)))
+_DEPTH_MULTIPLIER = limit(
+    "one output channel for each input channel, or a single input channel",
+    input_shapes,
+    lambda node: node.inputs[0].shape[3] in (1, node.output.shape[3]),
+)
 _STRIDE = at_most("a stride", 4096, largest_stride)
+
+
+def _sampling(demand: str, *allowed: tuple[bool, bool]) -> Limit:
+    return limit(
+        demand,
+        lambda node: f"align_corners={node['align_corners']}, half_pixel_centers={node['half_pixel_centers']}",
+        lambda node: (node["align_corners"], node["half_pixel_centers"]) in allowed,
+    )
 
 
 def _input_rank(rank: int) -> Limit:
@@ -49,12 +73,13 @@ def _operators(macs_per_pipe: int) -> dict[Op, Support]:
     )
     unlimited = "ABS ARG_MAX CONCATENATION EXP GATHER HARD_SWISH LEAKY_RELU LOG LOGISTIC PAD RELU RELU6 RESHAPE RSQRT"
     return {
-        **dict.fromkeys([*map(Op, unlimited.split()), Op.SLICE, Op.TANH, Op.TRANSPOSE], Support()),
+        **dict.fromkeys([*map(Op, unlimited.split()), Op.TANH, Op.TRANSPOSE], Support()),
         **dict.fromkeys([Op.ADD, Op.SUB, Op.MUL, Op.PRELU, Op.MAXIMUM, Op.MINIMUM], Support((_ONE_SIDED_BROADCAST,))),
         **dict.fromkeys([Op.MEAN, Op.SUM], Support((SAME_QUANTIZATION,))),
         **dict.fromkeys([Op.REDUCE_MAX, Op.REDUCE_MIN], Support()),
         Op.CONV_2D: convolution,
-        Op.DEPTHWISE_CONV_2D: convolution,
+        Op.DEPTHWISE_CONV_2D: Support((*convolution.limits, _DEPTH_MULTIPLIER)),
+        Op.SLICE: Support((_STEP,)),
         Op.TRANSPOSE_CONV: Support((*weights, at_most("a stride", 2, largest_stride), stride_within_kernel)),
         Op.FULLY_CONNECTED: Support((_input_rank(2),)),
         Op.BATCH_MATMUL: Support((_input_rank(3), ZERO_POINTS_OF_ZERO)),
@@ -64,18 +89,22 @@ def _operators(macs_per_pipe: int) -> dict[Op, Support]:
         Op.MIRROR_PAD: Support(
             (limit("reflect mode", lambda _: "symmetric mode", lambda node: not node["symmetric"]),)
         ),
-        Op.RESIZE_BILINEAR: Support((_RESIZE_FACTORS,)),
-        Op.RESIZE_NEAREST_NEIGHBOR: Support((_RESIZE_FACTORS,)),
+        Op.RESIZE_BILINEAR: Support(
+            (_RESIZE_FACTORS, _sampling("aligned corners or else half-pixel centres", (True, False), (False, True)))
+        ),
+        Op.RESIZE_NEAREST_NEIGHBOR: Support(
+            (_RESIZE_FACTORS, _sampling("neither aligned corners nor half-pixel centres", (False, False)))
+        ),
         Op.QUANTIZE: Support(evidence=Evidence.ASSUMED),
     }
 
 
 def _with_int16(operators: dict[Op, Support], names: str) -> dict[Op, Support]:
-    return operators | {op: replace(operators[op], int16=True) for op in map(Op, names.split())}
+    return operators | {op: replace(operators[op], int16=Evidence.DOCUMENTED) for op in map(Op, names.split())}
 
 
-# NXP's list leaves these out for the MCX N, and only the RT700 is known to run them.
-_UNLISTED = "EXP HARD_SWISH LOG MEAN MINIMUM REDUCE_MIN RESIZE_BILINEAR RSQRT SUM"
+# NXP's list leaves these out, or has only an ambiguous "MAX". Its own backend emits them, but only for the RT700.
+_UNLISTED = "EXP HARD_SWISH LOG MAXIMUM MEAN MINIMUM REDUCE_MAX REDUCE_MIN RESIZE_BILINEAR RSQRT SUM"
 
 IMXRT700 = Target(
     name="imxrt700",

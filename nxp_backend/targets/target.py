@@ -6,12 +6,13 @@ from enum import StrEnum, auto
 
 from ..ir import Node, Op
 from ..ir.ops import BINARY, RESIZES, UNARY, WINDOWED
-from .limits import FORMAT_LIMITS, Limit
+from .limits import Limit, first_breach, is_int16
+from .micro import KERNEL_LIMITS
 
 
 class Evidence(StrEnum):
-    DOCUMENTED = auto()
-    OBSERVED = auto()
+    DOCUMENTED = auto()  # the vendor says so, in a manual or in its own backend's source
+    OBSERVED = auto()  # the vendor's compiler was seen to take it
     ASSUMED = auto()
 
 
@@ -21,7 +22,7 @@ class Support:
 
     limits: tuple[Limit, ...] = ()
     evidence: Evidence = Evidence.DOCUMENTED
-    int16: bool = False
+    int16: Evidence | None = None  # None where it takes only int8
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,12 @@ class Target:
     strides: Strides = Strides()
 
     def limits(self, op: Op) -> tuple[Limit, ...]:
-        return FORMAT_LIMITS.get(op, ()) + self.operators[op].limits
+        return KERNEL_LIMITS[op] + self.operators[op].limits
+
+    def evidence(self, node: Node) -> Evidence:
+        """What says that this chip runs a node that it does not refuse."""
+        support = self.operators[node.op]
+        return support.int16 if support.int16 and is_int16(node) else support.evidence
 
     def demands(self, op: Op, limit: Limit) -> bool:
         return op in self.operators and limit in self.limits(op)
@@ -55,9 +61,6 @@ class Target:
         support = self.operators.get(node.op)
         if support is None:
             return f"{self.name} has no {node.op}"
-        if not support.int16 and any(t.dtype == "int16" for t in (*node.inputs, node.output)):
+        if not support.int16 and is_int16(node):
             return f"{self.name} has no int16 {node.op}"
-        for limit in self.limits(node.op):
-            if (found := limit.breach(node)) is not None:
-                return f"{node.op} on {self.name} needs {limit.demand}, but has {found}"
-        return None
+        return first_breach(self.limits(node.op), node, self.name)
