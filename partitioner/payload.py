@@ -10,9 +10,6 @@ from ..targets import Target
 from .conversion import Conversion
 from .options import MemoryGoal
 
-# What the firmware around the model is assumed to need: stacks, drivers, input buffers and ExecuTorch's own structures.
-FIRMWARE_RESERVE = 96 * 1024
-
 
 @dataclass(frozen=True, eq=False)
 class Partition:
@@ -23,10 +20,6 @@ class Partition:
     conversion: Conversion
 
 
-def sram_budget(target: Target, goal: MemoryGoal) -> int | None:
-    return goal.sram_budget or (target.sram_bytes and target.sram_bytes - FIRMWARE_RESERVE)
-
-
 def build(
     conversions: Sequence[Conversion], target: Target, goal: MemoryGoal, at_most: int, exactly: Callable[[], int]
 ) -> list[Partition]:
@@ -35,7 +28,7 @@ def build(
     Partitions run one after another, so they can share one arena.
     """
     graphs = [_named(passes.optimize(conversion.graph, target), conversion) for conversion in conversions]
-    budget = sram_budget(target, goal)
+    budget = goal.sram_budget or target.sram_budget
     plans = [memory.plan(graph, target, goal.optimize, None) for graph in graphs]
     if budget is not None and any(plan.arena_bytes + at_most > budget for plan in plans):
         buffers = exactly()
