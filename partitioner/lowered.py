@@ -7,6 +7,7 @@ from torch.fx import GraphModule
 from ..fx.constants import Constants
 from ..targets import Target
 from .cleanup import clean_up
+from .cpu_kernels import use_available_kernels
 from .int8_io import Encodings, strip_boundary_quantization
 from .options import KeepOnCpu, MemoryGoal
 from .outline import Boundaries, Outline
@@ -32,6 +33,7 @@ def lower(quantized: GraphModule, target: Target, goal: MemoryGoal, keep: KeepOn
     constants.fold()
     selection = select(quantized.graph, constants, target, keep, Boundaries(quantized))
     outline = Outline(quantized, selection)
+    use_available_kernels(outline.module)
     encodings = None if goal.float_io else strip_boundary_quantization(outline.module)
 
     def buffer_bytes() -> int:

@@ -32,5 +32,7 @@ def test_compile(name, layout):
 def test_export_script(name, layout, route):
     model, shapes = CASES[name]
     data = [layout(sample) for sample in samples(shapes, 8)]
+    if route == "to_backend" and name.startswith("cpu_operator"):
+        pytest.skip("ExecuTorch has no kernel for sort, and this route lets a partitioner replace nothing")
     loaded = nxp_backend.load(export_script(model, data, route)[0])
     assert_close(float_results(model, data), [loaded.run(*sample) for sample in data])

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
@@ -94,11 +95,21 @@ class Constants:
 
 
 def _lifted(program: ExportedProgram) -> dict[str, Any]:
-    signature, stored = program.graph_signature, {**program.state_dict, **program.constants}
+    signature, stored = program.graph_signature, {**_real(program.state_dict), **program.constants}
     state = set(signature.buffers_to_mutate.values())
     return {
         spec.arg.name: stored[spec.target] for spec in signature.input_specs if spec.target in stored.keys() - state
     }
+
+
+def _real(tensors: dict[str, Any]) -> dict[str, Any]:
+    """`to_backend` shows a partitioner only fakes of the weights, yet values decide what converts."""
+    originals = {}
+    for mode in {tensor.fake_mode for tensor in tensors.values() if isinstance(tensor, FakeTensor)}:
+        converter = mode.fake_tensor_converter
+        for original, key in list(converter.meta_converter.describer.lookup_tensor.items()):
+            originals[id(converter.tensor_memo.get(key))] = original
+    return {name: originals.get(id(tensor), tensor) for name, tensor in tensors.items()}
 
 
 def remove_dead_nodes(module: GraphModule) -> None:

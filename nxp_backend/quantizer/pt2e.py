@@ -16,9 +16,11 @@ from torchao.quantization.pt2e.quantizer import (
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from ..fx.constants import Constants
+from ..fx.functional import with_own_tensors
 from ..partitioner.options import KeepOnCpu
 from ..targets import DEFAULT_TARGET, get_target
 from .encodings import SMALLEST_SCALE
+from .initial_state import keep_initial_state
 from .normalize import normalize
 from .scheme import Scale, plan
 from .stock_folding import guard_stock_folding
@@ -33,7 +35,7 @@ class NxpQuantizer(Quantizer):
         guard_stock_folding()
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
-        return normalize(model, self._target, self._keep)
+        return normalize(with_own_tensors(model), self._target, self._keep)
 
     def annotate(self, model: GraphModule) -> GraphModule:
         scheme = plan(model, self._target, Constants(model))
@@ -51,6 +53,7 @@ class NxpQuantizer(Quantizer):
             inputs |= {n: _weight_spec(scheme.weights[n]) for n in node.all_input_nodes if n in scheme.weights}
             output = spec(node, node) if node in scheme.scale_of else None
             node.meta[Q_ANNOTATION_KEY] = QuantizationAnnotation(inputs, output, _annotated=True)
+        keep_initial_state(model)
         model.recompile()
         return model
 
