@@ -9,6 +9,9 @@ from ..ir.ops import BINARY, RESIZES, UNARY, WINDOWED
 from .limits import Limit, first_breach, is_int16
 from .micro import KERNEL_LIMITS
 
+# What the firmware around the model is assumed to need: stacks, drivers, input buffers and ExecuTorch's own structures.
+FIRMWARE_RESERVE = 96 * 1024
+
 
 class Evidence(StrEnum):
     DOCUMENTED = auto()  # the vendor says so, in a manual or in its own backend's source
@@ -44,6 +47,11 @@ class Target:
     sram_bytes: int | None  # None where the arena is in DRAM
     flash_bytes: int | None = None
     strides: Strides = Strides()
+
+    @property
+    def sram_budget(self) -> int | None:
+        """What a model may take by default."""
+        return self.sram_bytes and self.sram_bytes - FIRMWARE_RESERVE
 
     def limits(self, op: Op) -> tuple[Limit, ...]:
         return KERNEL_LIMITS[op] + self.operators[op].limits
