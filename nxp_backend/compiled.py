@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .capture import signature_of
+from .fidelity import Diagnosis
 from .files import write_atomically
 from .fx.nodes import arguments
 from .fx.runner import Runner
@@ -16,6 +17,7 @@ from .ir import Quantization
 from .partitioner.delegate_op import Call
 from .partitioner.lowered import Lowered
 from .partitioner.outline import output_names
+from .quantizer.post_training import Quantized
 from .report import Report
 from .validation import validate
 
@@ -23,7 +25,8 @@ from .validation import validate
 class CompiledModel:
     """A model lowered for one target. It runs on the host, and saves as a `.pte`."""
 
-    def __init__(self, lowered: Lowered) -> None:
+    def __init__(self, lowered: Lowered, quantized: Quantized) -> None:
+        self._quantized, self.fidelity = quantized, quantized.fidelity
         self.lowered = lowered
         self.target = lowered.target.name
         self.partitions = lowered.partitions
@@ -44,6 +47,10 @@ class CompiledModel:
     def validate(self, samples: Iterable[Any]) -> None:
         """Raises `ValidationError`, naming the first operator that disagrees with PyTorch. `run`'s state is untouched."""
         validate(self.lowered, self.partitions, samples)
+
+    def diagnose(self, samples: Iterable[Any] | None = None) -> Diagnosis:
+        """Which layers lose accuracy against the float model, on `samples` or on a few of the calibration samples."""
+        return self._quantized.diagnose(samples)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_atomically(path, self.pte)

@@ -10,7 +10,7 @@ from .capture import capture
 from .compiled import CompiledModel
 from .partitioner.lowered import lower
 from .partitioner.options import KeepOnCpu, MemoryGoal, require_choice
-from .quantizer.post_training import quantize_module
+from .quantizer.post_training import RUINED_DB, Options, quantize_module
 from .targets import DEFAULT_TARGET, get_target
 
 
@@ -26,6 +26,7 @@ def compile(
     effort: str = "accurate",
     activations: str = "int8",
     keep_on_cpu: Any = (),
+    min_sqnr_db: float | None = RUINED_DB,
 ) -> CompiledModel:
     """Quantizes `model` on `calibration`, and lowers it for `target`. The model itself is not changed.
 
@@ -34,9 +35,8 @@ def compile(
     """
     chip, keep = get_target(target), KeepOnCpu(keep_on_cpu)
     require_choice("io", io, "float", "int8")
-    require_choice("effort", effort, "fast", "accurate")
-    require_choice("activations", activations, "int8", "mixed")
+    options = Options(effort, activations, min_sqnr_db)
     goal = MemoryGoal(optimize, sram_budget, float_io=io == "float")
     module, samples = capture(model, calibration, example_inputs)
-    quantized = quantize_module(module, samples, chip, keep)
-    return CompiledModel(lower(quantized, chip, goal, keep))
+    quantized = quantize_module(module, samples, chip, keep, options)
+    return CompiledModel(lower(quantized.module, chip, goal, keep), quantized)

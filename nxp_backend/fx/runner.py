@@ -20,14 +20,22 @@ def call(node: Node, value_of: Callable[[Node], Any]) -> Any:
 
 
 class Runner:
-    """Keeps the model's state between calls. `overrides` computes the given nodes from their arguments instead."""
+    """Keeps the model's state between calls. `overrides` computes the given nodes from their arguments instead,
+    and `constants` stands in for the module's own tensors.
+    """
 
-    def __init__(self, module: GraphModule, overrides: Mapping[Node, Callable[..., Any]] | None = None) -> None:
+    def __init__(
+        self,
+        module: GraphModule,
+        overrides: Mapping[Node, Callable[..., Any]] | None = None,
+        constants: Mapping[Node, torch.Tensor] | None = None,
+    ) -> None:
         graph = module.graph
         self._overrides = overrides or {}
         self._inputs, self._outputs = placeholders(graph), outputs(graph)
         self._stores = {first_input(store): store.args[1] for store in stores(module)}
         self._attributes = {node: attribute(module, node) for node in graph.find_nodes(op="get_attr")}
+        self._attributes.update(constants or {})
         self._steps = [n for n in graph.nodes if n.op == "call_function" and n.target is not aten.copy_.default]
         last_reader = {read: node for node in graph.nodes for read in node.all_input_nodes}
         kept = {*graph.output_node().all_input_nodes, *self._stores.values()}
@@ -42,6 +50,9 @@ class Runner:
     @torch.no_grad()
     def __call__(self, inputs: Sequence[torch.Tensor], observe: Observer | None = None) -> list[Any]:
         """`observe` sees each input, state and result, and returns the value to go on with."""
+        return self.differentiably(inputs, observe)
+
+    def differentiably(self, inputs: Sequence[torch.Tensor], observe: Observer | None = None) -> list[Any]:
         values: dict[Any, Any] = dict(zip(self._inputs, inputs, strict=True)) | self.state
         if observe:
             values = {node: observe(node, value) for node, value in values.items()}
@@ -54,5 +65,5 @@ class Runner:
             values[node] = observe(node, result) if observe else result
             for expired in self._expired[node]:
                 del values[expired]
-        self.state = {node: values[self._stores[node]].clone() for node in self.state}
+        self.state = {node: values[self._stores[node]].detach().clone() for node in self.state}
         return list(map_arg(self._outputs, values.__getitem__))

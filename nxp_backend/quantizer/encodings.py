@@ -1,15 +1,10 @@
-"""From ranges to scales, and from a scheme with scales to quantize and dequantize nodes."""
+"""From ranges and float weights to scales and integers."""
 
-from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
-from torch.fx import GraphModule, Node
 
-from ..fx.constants import Constants, remove_dead_nodes, remove_unused_constants
-from ..fx.nodes import derive, example
-from ..fx.qdq import DEQUANTIZE, DEQUANTIZE_CHANNELS, as_arguments, round_trip
 from ..ir import Quantization
-from .scheme import Scale, Scheme
 
 # Keeps the product of an input's and a weight's scale a normal float32.
 SMALLEST_SCALE = 2.0**-40
@@ -26,47 +21,29 @@ def covering(low: float, high: float, symmetric: bool = False) -> Quantization:
     return Quantization.of(scale, round(-128 - low / scale))
 
 
-def nearest_weights(weight: torch.Tensor, axis: int | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """The integers, and scales that broadcast against them."""
+def held_by(quantization: Quantization) -> tuple[float, float]:
+    low, high = quantization.dequantize(quantization.limits).tolist()
+    return low, high
+
+
+@dataclass(frozen=True, eq=False)
+class Rounded:
+    """Weights as integers, with scales that broadcast against them."""
+
+    integers: torch.Tensor
+    scales: torch.Tensor
+
+    @property
+    def real(self) -> torch.Tensor:
+        return self.integers * self.scales
+
+
+def weight_scales(weight: torch.Tensor, axis: int | None) -> torch.Tensor:
     others = [dim for dim in range(weight.dim()) if dim != axis]
-    peaks = weight.abs().amax(others, keepdim=True)
-    scales = (torch.where(peaks > 0, peaks, peaks.max()) / 127).clamp(min=SMALLEST_SCALE)
-    return (weight / scales).round().to(torch.int8), scales
+    peaks = weight.abs().amax(others, keepdim=True) if others else weight.abs()
+    return (torch.where(peaks > 0, peaks, peaks.max()) / 127).clamp(min=SMALLEST_SCALE)
 
 
-def insert_quantization(
-    module: GraphModule,
-    constants: Constants,
-    scheme: Scheme,
-    encodings: Mapping[Scale, Quantization],
-    weights: Mapping[Node, tuple[torch.Tensor, torch.Tensor]],
-) -> None:
-    """Gives the graph that PT2E's `convert_pt2e` would, without observers or another trace."""
-    for node, axis in scheme.weights.items():
-        integers, scales = weights[node]
-        with module.graph.inserting_after(node):
-            stored = constants.add(integers)
-        with module.graph.inserting_before(stored.next):
-            if axis is None:
-                decoded = derive(node, DEQUANTIZE, stored, float(scales), 0, -127, 127, torch.int8, like=example(node))
-            else:
-                grid = constants.add(scales.flatten()), constants.add(torch.zeros(scales.numel(), dtype=torch.int64))
-                decoded = derive(
-                    node, DEQUANTIZE_CHANNELS, stored, *grid, axis, -127, 127, torch.int8, like=example(node)
-                )
-        node.replace_all_uses_with(decoded)
-    for node, scale in scheme.scale_of.items():
-        quantization = encodings[scale]
-        made_on_npu = node in scheme.operands
-        readers = [user for user in node.users if made_on_npu or node in scheme.operands.get(user, ())]
-        if node in constants:
-            with module.graph.inserting_before(node):
-                stored = constants.add(torch.from_numpy(quantization.quantize(constants[node].numpy())))
-                decoded = derive(node, DEQUANTIZE, stored, *as_arguments(quantization), like=example(node))
-        else:
-            decoded = round_trip(node, quantization)
-        for reader in readers:
-            reader.replace_input_with(node, decoded)
-    remove_dead_nodes(module)
-    remove_unused_constants(module)
-    module.recompile()
+def nearest(weight: torch.Tensor, axis: int | None) -> Rounded:
+    scales = weight_scales(weight, axis)
+    return Rounded((weight / scales).round_().to(torch.int8), scales)

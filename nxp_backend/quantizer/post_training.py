@@ -1,25 +1,67 @@
 """Post-training quantization in one call."""
 
-import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from ..capture import capture
+from ..errors import FidelityError, OptionError
+from ..fidelity import Diagnosis, OutputFidelity
 from ..fx.constants import Constants
-from ..fx.nodes import first_input, is_float, is_getitem, remember
-from ..fx.runner import Runner
 from ..partitioner.options import KeepOnCpu, require_choice
-from ..samples import Samples
+from ..progress import track
+from ..samples import Samples, peek
 from ..targets import DEFAULT_TARGET, Target, get_target
-from .encodings import covering, insert_quantization, nearest_weights
-from .normalize import float_reason, normalize
+from .diagnosis import measure_layers, measure_outputs
+from .emission import emit
+from .junctions import leave_erasing_in_float
+from .normalize import normalize
+from .ranges import leave_unbounded_in_float, observe
+from .recipe import Recipe, plain
 from .scheme import plan
+from .subsets import Subset
 
-Range = tuple[float, float]
+RUINED_DB = 3.0
+_MEASURED_SAMPLES = {"fast": 3, "accurate": 16}
+_CONFIRMING_SAMPLES = 64
+_DIAGNOSED_SAMPLES = 8
+
+
+@dataclass(frozen=True)
+class Options:
+    effort: str = "accurate"
+    activations: str = "int8"
+    min_sqnr_db: float | None = RUINED_DB
+
+    def __post_init__(self) -> None:
+        require_choice("effort", self.effort, "fast", "accurate")
+        require_choice("activations", self.activations, "int8", "mixed")
+        if isinstance(self.min_sqnr_db, bool) or not isinstance(self.min_sqnr_db, int | float | None):
+            raise OptionError(f"min_sqnr_db must be a number of decibels or None, not {self.min_sqnr_db!r}.")
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """A quantized graph, with all that it takes to say later where it lost accuracy."""
+
+    module: GraphModule
+    fidelity: tuple[OutputFidelity, ...]
+    recipe: Recipe
+    calibration: Subset
+
+    def diagnose(self, samples: Iterable[Any] | None = None) -> Diagnosis:
+        if samples is None:
+            return Diagnosis(
+                self.fidelity, (*measure_layers(self.recipe, self.calibration.spread(_DIAGNOSED_SAMPLES)),)
+            )
+        data = Samples(peek(samples, "diagnosis")[1], self.calibration.samples.signature)
+        given = Subset.of(data, self.recipe.module)
+        outputs = measure_outputs(self.recipe.module, self.module, given)
+        return Diagnosis(tuple(outputs), tuple(measure_layers(self.recipe, given)))
 
 
 def quantize(
@@ -31,57 +73,59 @@ def quantize(
     effort: str = "accurate",
     activations: str = "int8",
     keep_on_cpu: Any = (),
+    min_sqnr_db: float | None = RUINED_DB,
 ) -> GraphModule:
     """The quantized graph that `compile` would lower, for an export script to export and lower itself."""
-    require_choice("effort", effort, "fast", "accurate")
-    require_choice("activations", activations, "int8", "mixed")
-    chip, keep = get_target(target), KeepOnCpu(keep_on_cpu)
+    options, chip, keep = Options(effort, activations, min_sqnr_db), get_target(target), KeepOnCpu(keep_on_cpu)
     module, samples = capture(model, calibration, example_inputs)
-    return quantize_module(module, samples, chip, keep)
+    return quantize_module(module, samples, chip, keep, options).module
 
 
-def quantize_module(module: GraphModule, samples: Samples, target: Target, keep: KeepOnCpu) -> GraphModule:
+def quantize_module(
+    module: GraphModule, samples: Samples, target: Target, keep: KeepOnCpu, options: Options
+) -> Quantized:
     module = normalize(module, target, keep)
-    constants = Constants(module)
-    ranges = _observe(module, samples)
-    _leave_unbounded_in_float(ranges)
-    scheme = plan(module, target, constants)
-
-    def range_of(tensor: Node) -> Range:
-        if tensor in constants:
-            return float(constants[tensor].min()), float(constants[tensor].max())
-        return ranges.get(tensor) or range_of(first_input(tensor))
-
-    encodings = {}
-    for scale in scheme.scales:
-        lows, highs = zip(*map(range_of, scale.tensors))
-        encodings[scale] = scale.fixed or covering(min(lows), max(highs), scale.symmetric)
-    weights = {node: nearest_weights(constants[node], axis) for node, axis in scheme.weights.items()}
-    insert_quantization(module, constants, scheme, encodings, weights)
-    return module
+    constants, calibration = Constants(module), Subset.of(samples, module)
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+        torch.default_generator.manual_seed(0)
+        ranges = observe(module, constants, track(calibration, "Calibrating"))
+        leave_unbounded_in_float(ranges, constants)
+        leave_erasing_in_float(module, ranges)
+        recipe = plain(module, constants, plan(module, target, constants), ranges)
+    quantized = emit(recipe)
+    fidelity = measure_outputs(module, quantized, calibration.spread(_MEASURED_SAMPLES[options.effort]))
+    if _ruined(fidelity, options):  # a few samples can be unlucky, as when all are negatives of a detector
+        fidelity = measure_outputs(module, quantized, calibration.spread(_CONFIRMING_SAMPLES))
+    result = Quantized(quantized, tuple(fidelity), recipe, calibration)
+    if ruined := _ruined(fidelity, options):
+        raise FidelityError(_explain(ruined, result.diagnose(), options, target))
+    return result
 
 
-def _observe(module: GraphModule, samples: Samples) -> dict[Node, Range]:
-    ranges: dict[Node, Range] = {}
-
-    def observe(node: Node, value: Any) -> Any:
-        if is_float(node) and value.numel():
-            low, high = map(float, torch.aminmax(value.permute(value.dim_order())))
-            if math.isnan(low):
-                low, high = -math.inf, math.inf
-            before = ranges.get(node, (low, high))
-            ranges[node] = min(low, before[0]), max(high, before[1])
-        return value
-
-    runner = Runner(module)
-    for sample in samples:
-        runner(sample, observe)
-    return ranges
+def _ruined(outputs: Iterable[OutputFidelity], options: Options) -> list[OutputFidelity]:
+    least = options.min_sqnr_db
+    return [] if least is None else [each for each in outputs if each.sqnr_db is not None and each.sqnr_db < least]
 
 
-def _leave_unbounded_in_float(ranges: dict[Node, Range]) -> None:
-    for tensor, (low, high) in ranges.items():
-        if not math.isfinite(high - low):
-            for node in (first_input(tensor) if is_getitem(tensor) else tensor, *tensor.users):
-                if not float_reason(node):
-                    remember(node, nxp_reason="it met NaN or infinity in calibration, and int8 holds neither")
+def _explain(ruined: list[OutputFidelity], diagnosis: Diagnosis, options: Options, target: Target) -> str:
+    worst = diagnosis.worst(3)
+    names = [layer.name for layer in worst if layer.operator not in ("input", "state")]
+    remedies = {
+        'effort="accurate"': options.effort == "fast",
+        'activations="mixed"': options.activations == "int8" and target.name == "imx93",
+        f"keep_on_cpu={list(dict.fromkeys(names))}": bool(names),
+        "scaling the input's features to like ranges": len(names) < len(worst),
+        "calibration data that is typical and preprocessed as in training": True,
+        "quantization-aware training": True,
+    }
+    figures = " and ".join(f"{output.name} has {output.sqnr_db:.1f} dB" for output in ruined)
+    return "\n".join(
+        [
+            f"Quantization ruined the model: against float, {figures} of signal over noise, "
+            f"below {options.min_sqnr_db:g} dB. The worst layers are:",
+            *(f"  {layer}" for layer in worst),
+            "Try:",
+            *(f"  {remedy}" for remedy, applies in remedies.items() if applies),
+            "To go on regardless, pass min_sqnr_db=None.",
+        ]
+    )

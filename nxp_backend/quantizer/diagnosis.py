@@ -1,0 +1,143 @@
+"""Measures a quantized model against the float one: at its outputs, and layer by layer."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ..converters.driver import weights_of
+from ..fidelity import LayerFidelity, OutputFidelity
+from ..fx.nodes import first_input, origin
+from ..fx.runner import Runner, call
+from ..ir import Origin
+from ..partitioner.outline import output_names
+from ..progress import track
+from .encodings import held_by
+from .gradients import Values, power_of_goals, probe
+from .recipe import Recipe
+
+Sample = Sequence[torch.Tensor]
+_MOST_DECIBELS = 99.0
+
+
+@dataclass
+class Noise:
+    """Power of the signal and of the error, summed over samples. Values that are not finite in float do not count."""
+
+    signal: float = 0
+    error: float = 0
+
+    def add(self, expected: torch.Tensor, got: torch.Tensor) -> None:
+        finite = expected.isfinite()
+        self.signal += float(expected.where(finite, 0).double().square().sum())
+        self.error += float((got - expected).where(finite, 0).double().square().nan_to_num(math.inf).sum())
+
+    @property
+    def decibels(self) -> float:
+        ratio = self.signal / self.error if self.error else math.inf
+        return max(-_MOST_DECIBELS, min(10 * math.log10(ratio or math.ulp(0)), _MOST_DECIBELS))
+
+
+def in_step(samples: Iterable[Sample], *models: Callable[[Sample], Any]) -> Iterable[list[Any]]:
+    """Each model's result for each sample. A model that draws random numbers draws the same ones as the others."""
+    for number, sample in enumerate(samples):
+        results = []
+        for model in models:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(number)
+                results.append(model(sample))
+        yield results
+
+
+def measure_outputs(reference: GraphModule, quantized: GraphModule, samples: Sequence[Sample]) -> list[OutputFidelity]:
+    noises, matches = defaultdict[int, Noise](Noise), defaultdict(list)
+    for expected, got in in_step(samples, Runner(reference), Runner(quantized)):
+        for index, (want, have) in enumerate(zip(expected, got)):
+            if not isinstance(want, torch.Tensor) or not want.numel() or want.shape != have.shape:
+                continue
+            if want.is_floating_point():
+                noises[index].add(want, have)
+            else:
+                matches[index].append(float((want == have).float().mean()))
+    return [
+        OutputFidelity(name, len(samples), sqnr_db=noises[index].decibels)
+        if index in noises
+        else OutputFidelity(name, len(samples), agreement=sum(matches[index]) / len(matches[index]))
+        for index, name in enumerate(output_names(reference))
+        if index in noises or index in matches
+    ]
+
+
+@dataclass
+class _Tally:
+    noises: dict[Node, Noise] = field(default_factory=lambda: defaultdict(Noise))
+    values: int = 0
+    clipped: int = 0
+    activation_loss: float = 0
+    weight_loss: float = 0
+
+
+def measure_layers(recipe: Recipe, samples: Sequence[Sample]) -> list[LayerFidelity]:
+    """A layer's loss is its own error on the float model's values, carried to the outputs by the gradient."""
+    scheme, constants = recipe.scheme, recipe.constants
+    tensors = [node for node in recipe.module.graph.nodes if node in scheme.scale_of and node not in constants]
+    tallies = {_layer_of(tensor, recipe): _Tally() for tensor in tensors}
+    runner, weights = recipe.runner(), recipe.real_weights()
+    probed = probe(recipe.module, samples, power_of_goals(recipe.module, samples))
+    values: Values
+
+    def compare(node: Node, value: Any) -> Any:
+        if node in scheme.scale_of:
+            value = recipe.rounded(node, value)
+            tallies[_layer_of(node, recipe)].noises[node].add(values[node], value)
+        return value
+
+    for sample in track(samples, "Diagnosing"):
+        values, gradients = next(probed)
+        runner(sample, compare)
+        for tensor in tensors:
+            tally, value = tallies[_layer_of(tensor, recipe)], values[tensor]
+            tally.activation_loss += _loss(recipe.rounded(tensor, value) - value, gradients[tensor])
+            tally.values += value.numel()
+            tally.clipped += _clipped(recipe, tensor, value)
+        for node in filter(weights_of, scheme.operators):
+            changed = call(node, lambda n, v=values: weights[n] if n in weights else v[n] if n in v else constants[n])
+            tallies[origin(node)].weight_loss += _loss(changed - values[node], gradients[node])
+    total = sum(tally.activation_loss + tally.weight_loss for tally in tallies.values()) or 1
+    return [
+        LayerFidelity(
+            where.module,
+            where.operator,
+            where.source,
+            list(tally.noises.values())[-1].decibels,
+            tally.clipped / tally.values,
+            tally.activation_loss / total,
+            tally.weight_loss / total,
+        )
+        for where, tally in tallies.items()
+    ]
+
+
+def _layer_of(tensor: Node, recipe: Recipe) -> Origin:
+    if tensor.op != "call_function":
+        return Origin("input" if tensor.op == "placeholder" else "state", str(tensor.target), "")
+    source = first_input(tensor) if tensor.all_input_nodes else tensor
+    is_fused = source in recipe.scheme.operands and source not in recipe.scheme.scale_of
+    return origin(source if is_fused else tensor)
+
+
+def _loss(error: torch.Tensor, gradient: torch.Tensor) -> float:
+    """Errors within a channel add up, as in a flat part of an image. Taking channels apart steadies the estimate."""
+    product = (error * gradient).nan_to_num(0, 0, 0)
+    return float((product.sum([*range(2, product.dim())]) if product.dim() > 2 else product).double().square().sum())
+
+
+def _clipped(recipe: Recipe, tensor: Node, value: torch.Tensor) -> int:
+    encoding = recipe.encoding(tensor)
+    low, high = held_by(encoding)
+    value = value.clamp(*recipe.bounds[tensor])
+    return int(((value < low - encoding.scale) | (value > high + encoding.scale)).sum())

@@ -1,0 +1,80 @@
+"""How much an error in each tensor would show in the outputs.
+
+The outputs are projected on a random direction, so the square of an error's product with the gradient is, on average,
+the noise power that it adds to them. One backward pass thus prices every error in the model.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ..fx.nodes import example, is_float
+from ..fx.runner import Runner
+
+Values = dict[Node, torch.Tensor]
+
+
+def goals(module: GraphModule) -> list[Node]:
+    """The float outputs and new state, and what is read to make an index or a truth value, which has no gradient."""
+
+    def ends(reader: Node) -> bool:
+        result = example(reader)
+        is_discrete = isinstance(result, torch.Tensor) and not result.is_floating_point()
+        return reader.op == "output" or not reader.users or is_discrete
+
+    calls = (node for node in module.graph.nodes if node.op == "call_function" and is_float(node) and node.users)
+    return [node for node in calls if any(map(ends, node.users))]
+
+
+def probe(
+    module: GraphModule, samples: Iterable[Sequence[torch.Tensor]], power: dict[Node, float]
+) -> Iterator[tuple[Values, Values]]:
+    """Each sample's float values and their gradients. Noise comes out relative to the `power` of the goals, as a mean."""
+    runner, generator = Runner(module), torch.Generator().manual_seed(0)
+    values: Values = {}
+
+    def keep(node: Node, value: Any) -> Any:
+        if is_float(node):
+            value = values[node] = value if value.requires_grad else value.detach().requires_grad_()
+        return value
+
+    for sample in samples:
+        with torch.enable_grad():
+            runner.differentiably(sample, keep)
+        directions = {
+            goal: (torch.randint(2, values[goal].shape, generator=generator) * 2 - 1) / (each * len(power)) ** 0.5
+            for goal, each in power.items()
+        }
+        gradients = _backward(values, directions)
+        yield {node: value.detach() for node, value in values.items()}, gradients
+        values.clear()
+
+
+def _backward(values: Values, directions: Values) -> Values:
+    try:
+        found = torch.autograd.grad(
+            [values[goal] for goal in directions], list(values.values()), list(directions.values()), allow_unused=True
+        )
+    except RuntimeError:  # a CPU operator has no derivative, so each tensor's own relative noise has to do
+        found = tuple(torch.randn_like(value) / value.detach().norm() for value in values.values())
+    return {
+        node: torch.zeros_like(value) if gradient is None else gradient.nan_to_num(0, 0, 0)
+        for (node, value), gradient in zip(values.items(), found)
+    }
+
+
+def power_of_goals(module: GraphModule, samples: Iterable[Sequence[torch.Tensor]]) -> dict[Node, float]:
+    """The mean over the samples of each goal's sum of squares. Goals that are always zero are left out."""
+    runner, wanted, powers = Runner(module), set(goals(module)), defaultdict(list)
+
+    def add(node: Node, value: Any) -> Any:
+        if node in wanted:
+            powers[node].append(float(value.nan_to_num(0, 0, 0).double().square().sum()))
+        return value
+
+    for sample in samples:
+        runner(sample, add)
+    return {goal: sum(each) / len(each) for goal, each in powers.items() if any(each)}

@@ -1,0 +1,102 @@
+"""The values that each tensor takes in calibration, and which of them its scale has to cover."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ..converters.driver import converter_of
+from ..converters.registry import Kind
+from ..fx.constants import Constants
+from ..fx.nodes import first_input, is_float, is_getitem, operator_of, remember
+from ..fx.runner import Runner, call
+from .normalize import float_reason
+
+Range = tuple[float, float]
+_LONGEST_FUNCTION = 16  # operators
+
+
+def observe(module: GraphModule, constants: Constants, samples: Iterable[Sequence[torch.Tensor]]) -> dict[Node, Range]:
+    """Of every float tensor, constants included."""
+    ranges: dict[Node, Range] = {}
+
+    def widen(node: Node, value: Any) -> Any:
+        if is_float(node) and value.numel():
+            low, high = map(float, torch.aminmax(value.permute(value.dim_order())))
+            ranges[node] = hull([(-math.inf, math.inf) if math.isnan(low) else (low, high), ranges.get(node)])
+        return value
+
+    runner = Runner(module)
+    for sample in samples:
+        runner(sample, widen)
+    for node in module.graph.nodes:
+        if node in constants:
+            widen(node, constants[node])
+    return ranges
+
+
+def hull(ranges: Iterable[Range | None]) -> Range:
+    lows, highs = zip(*filter(None, ranges))
+    return min(lows), max(highs)
+
+
+def leave_unbounded_in_float(ranges: Mapping[Node, Range], constants: Constants) -> None:
+    for tensor, (low, high) in ranges.items():
+        if not math.isfinite(high - low) and tensor not in constants:
+            for node in (first_input(tensor) if is_getitem(tensor) else tensor, *tensor.users):
+                if not float_reason(node):
+                    remember(node, nxp_reason="it met NaN or infinity in calibration, and int8 holds neither")
+
+
+def unsaturated(tensor: Node, span: Range, constants: Constants) -> Range:
+    """Bounds beyond which the readers of `tensor` give the same results, such as -3 before a hardswish.
+
+    A side on which they are still changing at the end of `span` is infinite.
+    """
+    body = _function_of(tensor, constants)
+    if not body or span[0] == span[1]:
+        return -math.inf, math.inf
+    # Dense near zero, where activation functions bend, however far the span reaches.
+    grid = torch.linspace(math.asinh(span[0]), math.asinh(span[1]), 1024).sinh()
+    values = {tensor: grid}
+    for node in body:
+        values[node] = call(node, lambda n: values[n] if n in values else constants[n].flatten()[0])
+    results = torch.stack([values[node] for node in body if not values.keys() >= node.users.keys()])
+    tolerance = (results.amax(1, True) - results.amin(1, True)).clamp(max=4) / 1024
+    if not results.isfinite().all():
+        return -math.inf, math.inf
+
+    def flat_run(curves: torch.Tensor) -> int:
+        return int(((curves - curves[:, :1]).abs() <= tolerance).all(0).cumprod(0).sum())
+
+    below, above = flat_run(results), flat_run(results.flip(1))
+    least = len(grid) // 16  # every smooth function is flat for a few points
+    if below + above >= len(grid):
+        return -math.inf, math.inf
+    return float(grid[below - 1]) if below > least else -math.inf, float(grid[-above]) if above > least else math.inf
+
+
+def _function_of(tensor: Node, constants: Constants) -> list[Node]:
+    """The operators that depend on `tensor` alone, element by element, if nothing else reads it."""
+    inside = [tensor]
+    for known in inside:
+        for user in known.users:
+            fits = user not in inside and len(inside) <= _LONGEST_FUNCTION and _is_pointwise(user)
+            if fits and all(
+                n in inside or (n in constants and _is_uniform(constants[n])) for n in user.all_input_nodes
+            ):
+                inside.append(user)
+    return inside[1:] if all(user in inside for user in tensor.users) else []
+
+
+def _is_pointwise(node: Node) -> bool:
+    found = converter_of(node)
+    if found is None or is_getitem(node) or not is_float(node):
+        return False
+    return found.lower is None or found.rule.kind is Kind.CLAMPS or torch.Tag.pointwise in operator_of(node).tags
+
+
+def _is_uniform(value: torch.Tensor) -> bool:
+    return value.numel() > 0 and bool((value == value.flatten()[0]).all())

@@ -1,0 +1,62 @@
+"""Every choice that turns one float graph into a quantized one. The float graph itself is left as it is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ..fx.constants import Constants
+from ..fx.nodes import first_input
+from ..fx.runner import Runner
+from ..ir import Quantization
+from .encodings import Rounded, covering, nearest
+from .ranges import Range, hull, unsaturated
+from .scheme import Scale, Scheme
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    module: GraphModule
+    constants: Constants
+    scheme: Scheme
+    encodings: Mapping[Scale, Quantization]
+    weights: Mapping[Node, Rounded]
+    # Bounds beyond which a tensor may be clipped for free.
+    bounds: Mapping[Node, Range] = field(default_factory=dict)
+
+    def encoding(self, tensor: Node) -> Quantization:
+        return self.encodings[self.scheme.scale_of[tensor]]
+
+    def rounded(self, tensor: Node, value: torch.Tensor) -> torch.Tensor:
+        """What is left of `value` once it is stored as `tensor`."""
+        encoding = self.encoding(tensor)
+        low, high = (limit - encoding.zero_point for limit in encoding.limits)
+        return (value * (1 / encoding.scale)).round_().clamp_(low, high).mul_(encoding.scale)
+
+    def real_weights(self) -> dict[Node, torch.Tensor]:
+        return {node: rounded.real for node, rounded in self.weights.items()}
+
+    def runner(self) -> Runner:
+        """Has the quantized constants. Its caller rounds the activations."""
+        operands = {n: self.rounded(n, self.constants[n]) for n in self.scheme.scale_of if n in self.constants}
+        return Runner(self.module, constants=operands | self.real_weights())
+
+
+def plain(module: GraphModule, constants: Constants, scheme: Scheme, ranges: Mapping[Node, Range]) -> Recipe:
+    """Scales that cover all that was seen and matters, and the nearest weights."""
+
+    def seen(tensor: Node) -> Range:
+        if tensor in constants:
+            return float(constants[tensor].min()), float(constants[tensor].max())
+        return ranges.get(tensor) or seen(first_input(tensor))
+
+    bounds = {n: unsaturated(n, seen(n), constants) for n in scheme.scale_of if n not in constants}
+
+    def needed(tensor: Node) -> Range:
+        (low, high), (floor, ceiling) = seen(tensor), bounds.get(tensor) or seen(tensor)
+        return max(low, floor), min(high, ceiling)
+
+    encodings = {s: s.fixed or covering(*hull(map(needed, s.tensors)), s.symmetric) for s in scheme.scales}
+    weights = {node: nearest(constants[node], axis) for node, axis in scheme.weights.items()}
+    return Recipe(module, constants, scheme, encodings, weights, bounds)
