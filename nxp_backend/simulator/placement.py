@@ -1,6 +1,7 @@
 """An arena for a file that brings no plan."""
 
 import bisect
+from itertools import pairwise
 
 from ..errors import FileFormatError
 from ..ir import Accessor, Arena, Graph, Tensor
@@ -23,7 +24,7 @@ def place(graph: Graph) -> Arena:
         return view.offset, view.end + -view.end % _ALIGNMENT
 
     def allocate(tensor: Tensor) -> None:
-        gaps = (end for (_, end), (start, _) in zip(live, live[1:_GAPS_TRIED]) if start - end >= tensor.nbytes)
+        gaps = (end for (_, end), (start, _) in pairwise(live[:_GAPS_TRIED]) if start - end >= tensor.nbytes)
         accessors[tensor] = Accessor.dense(next(gaps, live[-1][1]), tensor.shape, tensor.dtype.itemsize)
         bisect.insort(live, extent(tensor))
 

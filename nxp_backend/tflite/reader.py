@@ -23,6 +23,8 @@ MAX_OPERATORS = 100_000
 MAX_TENSORS = 400_000
 MAX_OPERANDS = 4096
 MAX_RANK = 6
+MAX_AXIS = 1 << 24
+MAX_SCALES = 1 << 24  # in all tensors together
 MAX_BYTES = 1 << 28  # of one tensor, and of an arena
 _MAX_NAME = 1024
 _MAX_METADATA = 256
@@ -103,6 +105,7 @@ class _Reader:
         self.subgraph = self.root.Subgraphs(0)
         self.count = _at_most(self.subgraph.TensorsLength(), MAX_TENSORS, "tensors")
         self.tensors: dict[int, Tensor] = {}
+        self.scales = 0
 
     def read_metadata(self) -> dict[str, bytes]:
         count = _at_most(self.root.MetadataLength(), _MAX_METADATA, "metadata entries")
@@ -130,6 +133,7 @@ class _Reader:
         if table.IsVariable() or table.Sparsity():
             raise FileFormatError(f"{where} is variable or sparse, which cannot run.")
         shape = tuple(_vector(table.ShapeAsNumpy(), MAX_RANK, "axes in a tensor"))
+        _at_most(max(shape, default=1), MAX_AXIS, "elements along an axis")
         nbytes = _at_most(math.prod(shape) * dtype.itemsize, MAX_BYTES, "bytes in a tensor")
         raw = self.buffer(table.Buffer())
         if min(shape, default=1) < 0 or len(raw) not in (0, nbytes):
@@ -139,12 +143,12 @@ class _Reader:
         quantized = dtype.kind != "f" and dtype.itemsize <= 2
         return Tensor(shape, dtype, self.quantization(table, dtype, shape, where) if quantized else None, data, name)
 
-    @staticmethod
-    def quantization(table: Any, dtype: np.dtype, shape: tuple[int, ...], where: str) -> Quantization | None:
+    def quantization(self, table: Any, dtype: np.dtype, shape: tuple[int, ...], where: str) -> Quantization | None:
         parameters = table.Quantization()
         if parameters is None or not parameters.ScaleLength():
             return None
         scales = _vector(parameters.ScaleAsNumpy(), max(shape, default=1), "scales in a tensor")
+        self.scales = _at_most(self.scales + len(scales), MAX_SCALES, "scales")
         zero_points = set(_vector(parameters.ZeroPointAsNumpy(), len(scales), "zero points in a tensor")) or {0}
         if len(zero_points) > 1:
             raise FileFormatError(f"{where} has a zero point for each channel, which cannot run.")

@@ -44,7 +44,7 @@ def _flatten(arguments: Sequence[Any], words: array) -> None:
 
 
 class Program:
-    """Views here are accessors whose offsets are addresses: in the arena, in scratch space after it, or of constants."""
+    """Views here are accessors whose offsets are addresses: in the arena, in scratch space, or of constants."""
 
     def __init__(self, arena: Arena) -> None:
         self.arena, self.machine = arena, host()
