@@ -98,6 +98,12 @@ class Tensor:
         assert self.quantization is not None
         return self.quantization
 
+    @property
+    def values(self) -> np.ndarray:
+        """The data of a tensor that is known to be a constant."""
+        assert self.data is not None
+        return self.data
+
 
 @dataclass(frozen=True)
 class Origin:

@@ -1,11 +1,13 @@
 """Rewrites that make a graph smaller and faster, and leave every output bit as it was."""
 
+from collections.abc import Iterable
+
 from ..ir import Graph, verify
 from ..targets import Target
-from . import channels, fusion, layout, slices, weights
+from . import channels, convolutions, fusion, layout, slices, transfers, weights
 from .editor import Editor, Stage
 
-__all__ = ["optimize"]
+__all__ = ["optimize", "tune"]
 
 # Of the rules for one operator, the earlier is tried first.
 _TIDY = (
@@ -39,11 +41,33 @@ STAGES = (
 )
 
 
+TUNING = (
+    Stage(
+        [
+            convolutions.fold_dilation,
+            convolutions.carry_through_depthwise,
+            layout.merge_reshapes,
+            layout.sink_layout_move,
+        ]
+    ),
+    Stage([transfers.read_in_bursts, transfers.write_in_bursts]),
+)
+
+
 def optimize(graph: Graph, target: Target) -> Graph:
     """A graph with the same inputs and outputs. Every node that is new in it runs on `target`."""
+    return apply(STAGES, graph, target)
+
+
+def tune(graph: Graph, target: Target) -> Graph:
+    """Spends operators and multiply-adds to save NPU time. For an optimized graph that will not be tiled."""
+    return apply(TUNING, graph, target)
+
+
+def apply(stages: Iterable[Stage], graph: Graph, target: Target) -> Graph:
     editor = Editor(graph, target)
-    for stage in STAGES:
+    for stage in stages:
         editor.run(stage)
-    optimized = editor.graph()
-    verify(optimized)
-    return optimized
+    rewritten = editor.graph()
+    verify(rewritten)
+    return rewritten

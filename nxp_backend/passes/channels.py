@@ -80,8 +80,7 @@ def _step(b: Editor, node: Node) -> _Step | None:
     if x.shape[-1:] != (width,):
         return _shuffle(b, node)
     alone = (
-        node.op in UNARY | POOLS | RESIZES | {Op.RESHAPE}
-        or (node.op is Op.DEPTHWISE_CONV_2D and node.inputs[1].is_constant)
+        node.op in UNARY | POOLS | RESIZES | {Op.DEPTHWISE_CONV_2D, Op.RESHAPE}
         or (node.op in REDUCTIONS and last not in node["axes"])
         or (node.op in (Op.PAD, Op.MIRROR_PAD) and node["pads"][-1] == (0, 0))
         or (node.op is Op.TRANSPOSE and node["perm"][-1] == last)
@@ -108,10 +107,6 @@ def _step_from(b: Editor, reader: Node) -> _Step | None:
     return _shuffle(b, last) or _step(b, reader)
 
 
-def _is_dense(node: Node) -> bool:
-    return node.op in DENSE and all(x.is_constant for x in node.inputs[1:])
-
-
 class _Region:
     """Steps that are joined by their channels, the tensors between them, and the dense layers on their edges."""
 
@@ -122,11 +117,11 @@ class _Region:
         layers, waiting = [], [seed]
         for tensor in waiting:
             producer = b.producer(tensor)
-            steps = [producer and _step(b, producer)]
-            layers += [producer] if producer and _is_dense(producer) else []
+            steps = [_step(b, producer) if producer else None]
+            layers += [producer] if producer and producer.op in DENSE else []
             is_kept = b.is_output(tensor)
             for reader in b.readers(tensor):
-                if _is_dense(reader):
+                if reader.op in DENSE:
                     layers.append(reader)
                 elif (step := _step_from(b, reader)) and tensor in step.sources:
                     steps.append(step)
@@ -139,7 +134,7 @@ class _Region:
                     self.tensors.update(fresh)
                     waiting += [x for x in fresh if not x.is_constant]
         self.nodes = b.in_order([*layers, *(node for step in self.steps.values() for node in step.nodes)])
-        self.members = [node for node in self.nodes if node in self.steps or _is_dense(node)]
+        self.members = [node for node in self.nodes if node in self.steps or node.op in DENSE]
         self.kept += [node.output for node in self.members if node.output not in self.tensors]
         self._places: dict[Tensor, np.ndarray] = {}
         for step in filter(None, map(self.steps.get, self.members)):

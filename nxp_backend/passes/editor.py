@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from ..errors import GraphError, UnsupportedError
-from ..ir import Builder, Graph, Node, Op, Tensor
+from ..ir import Builder, Graph, Node, Op, Tensor, Window
 from ..targets import Target
 
 # What stands in for the output of the node that a rule looked at, or for each of several tensors.
@@ -79,6 +79,9 @@ class Editor(Builder):
     def readers(self, tensor: Tensor) -> list[Node]:
         return [self._producer[output] for output in self._readers[tensor]]
 
+    def is_input(self, tensor: Tensor) -> bool:
+        return tensor in self._graph.inputs
+
     def is_output(self, tensor: Tensor) -> bool:
         return tensor in self._is_output
 
@@ -89,6 +92,15 @@ class Editor(Builder):
         """The operator of `node`, with its origin and output quantization, on other inputs or with other options."""
         outer, self.origin = self.origin, node.origin
         output = self.emit(node.op, *inputs, quantization=node.output.quantization, **{**node.options, **options})
+        self.origin = outer
+        return output
+
+    def like_windowed(self, node: Node, *inputs: Tensor, windows: Sequence[Window]) -> Tensor:
+        """Like `like`, for a convolution or pooling with other windows."""
+        outer, self.origin = self.origin, node.origin
+        output = self.windowed(
+            node.op, *inputs, windows=windows, quantization=node.output.quantization, activation=node["activation"]
+        )
         self.origin = outer
         return output
 
@@ -151,7 +163,7 @@ class Editor(Builder):
         alike = self._computed[_signature(node)]
         alike[:] = [other for other in alike if other is not node and self._producer.get(other.output) is other]
         for other in alike:
-            if all(a is b or np.array_equal(a.data, b.data) for a, b in zip(node.inputs, other.inputs)):  # type: ignore[arg-type]
+            if all(a is b or np.array_equal(a.values, b.values) for a, b in zip(node.inputs, other.inputs)):
                 return other
         alike.append(node)
         return None

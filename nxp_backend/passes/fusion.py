@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ..ir import Activation, Node, Op, Padding, Quantization, window
+from ..ir import Activation, Node, Op, Quantization, Tensor, Window, window
 from ..ir.ops import WITH_ACTIVATION
 from .editor import Editor, Replacement, rewrite
 
@@ -50,17 +50,20 @@ def fuse_activation(b: Editor, node: Node) -> Replacement:
     return None
 
 
+def unpadded(b: Editor, node: Node) -> tuple[Tensor, tuple[Window, ...]]:
+    """The input and windows of a convolution or max pooling, with a PAD before it counted as its own padding."""
+    x, pad = node.inputs[0], b.producer(node.inputs[0], Op.PAD)
+    neutral = x.q.limits[0] if node.op is Op.MAX_POOL_2D else x.q.zero_point
+    if not pad or pad["value"] != neutral or any(pad["pads"][0] + pad["pads"][3]):
+        return x, window(node)
+    sides = zip(window(node), pad["pads"][1:3])
+    return pad.inputs[0], tuple(w.padded(w.before + before, w.after + after) for w, (before, after) in sides)
+
+
 @rewrite(Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.MAX_POOL_2D)
 def fuse_pad(b: Editor, node: Node) -> Replacement:
     """Before: x -> PAD -> convolution or max pooling.  After: the operator alone, where SAME padding does the same."""
-    pad = b.producer(node.inputs[0], Op.PAD)
-    if not pad or any(pad["pads"][0] + pad["pads"][3]):
+    x, windows = unpadded(b, node)
+    if x is node.inputs[0] or any(w.reaching(size) != w.same(size) for w, size in zip(windows, x.shape[1:3])):
         return None
-    (x,) = pad.inputs
-    if pad["value"] != (x.q.limits[0] if node.op is Op.MAX_POOL_2D else x.q.zero_point):
-        return None
-    for w, (before, _), size, count in zip(window(node), pad["pads"][1:3], x.shape[1:3], node.output.shape[1:3]):
-        same = w.same(size)
-        if (same.before, same.outputs(size)) != (w.before + before, count):
-            return None
-    return b.like(node, x, *node.inputs[1:], padding=Padding.SAME)
+    return b.like_windowed(node, x, *node.inputs[1:], windows=windows)

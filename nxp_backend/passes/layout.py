@@ -152,7 +152,8 @@ def _reorders(transpose: Node) -> bool:
 
 def _permute_digits(digits: list[tuple[int, int]], transpose: Node) -> list[tuple[int, int]] | None:
     """Elements in the order that nested loops of (size, stride) visit them, after a transpose, if loops can."""
-    left, by_axis = list(digits), []
+    left = list(digits)
+    by_axis: list[list[tuple[int, int]]] = []
     for extent in reversed(transpose.inputs[0].shape):
         taken: list[tuple[int, int]] = []
         while extent > 1:
@@ -173,7 +174,7 @@ def _permute_digits(digits: list[tuple[int, int]], transpose: Node) -> list[tupl
 
 @rewrite(*_ANY_LAYOUT)
 def sink_layout_move(b: Editor, node: Node) -> Replacement:
-    """Before: x -> TRANSPOSE or RESHAPE -> operator.  After: x -> operator -> TRANSPOSE or RESHAPE, of no more bytes."""
+    """Before: x -> TRANSPOSE or RESHAPE -> operator.  After: x -> operator -> that move, of no more bytes."""
     move = b.private_producer(node.activations[0], *LAYOUT_MOVES) if node.activations else None
     if not move:
         return None

@@ -91,7 +91,7 @@ def flatten_concatenations(b: Editor, node: Node) -> Replacement:
 
 @rewrite(Op.CONCATENATION)
 def join_neighbouring_slices(b: Editor, node: Node) -> Replacement:
-    """Before: (x[0:2], x[2:5], y) -> CONCATENATION.  After: (x[0:5], y) -> CONCATENATION, with x if that is all of it."""
+    """Before: (x[0:2], x[2:5], y) -> CONCATENATION.  After: (x[0:5], y) -> CONCATENATION, or even (x, y)."""
     axis = node["axis"]
     runs: list[tuple[Tensor, Box]] = []
     for part in node.inputs:

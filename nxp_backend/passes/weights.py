@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..errors import UnsupportedError
-from ..ir import Node, Op, Quantization, Tensor, Window, window
+from ..ir import Node, Op, Quantization, Tensor, Window
 from .cost import cost
 from .editor import Editor, Replacement, rewrite
+from .fusion import unpadded
 from .slices import box_of
 
 # Layers in which every output channel reads every input channel. Their weights are [output, ..., input].
@@ -18,13 +19,12 @@ Channels = tuple[int, ...]
 
 
 def take_channels(constant: Tensor, axis: int, channels: Channels) -> Tensor:
-    assert constant.data is not None
     if channels == tuple(range(constant.shape[axis])):
         return constant
     q = constant.quantization
     if q and q.per_channel and q.axis == axis % constant.rank:
         q = Quantization.of([q.scales[channel] for channel in channels], q.zero_point, q.axis, q.bits)
-    return Editor.constant(constant.data.take(channels, axis), q)
+    return Editor.constant(constant.values.take(channels, axis), q)
 
 
 def layer_outputs(b: Editor, layer: Node, x: Tensor, weights: Tensor, channels: Channels) -> Tensor:
@@ -57,7 +57,7 @@ def fold_transpose_before(b: Editor, layer: Node) -> Replacement:
     rows, weights, *bias = layer.inputs
     reshape = b.producer(rows, Op.RESHAPE)
     transpose = reshape and b.producer(reshape.inputs[0], Op.TRANSPOSE)
-    order = transpose and weights.is_constant and row_order(transpose, rows.shape[-1])
+    order = transpose and row_order(transpose, rows.shape[-1])
     if not transpose or not order:
         return None
     weights = b.once(take_channels, weights, -1, _inverse(order))
@@ -69,7 +69,7 @@ def fold_transpose_after(b: Editor, transpose: Node) -> Replacement:
     """Before: layer -> unflatten -> TRANSPOSE.  After: layer, with its rows reordered -> unflatten."""
     reshape = b.private_producer(transpose.inputs[0], Op.RESHAPE)
     layer = reshape and b.private_producer(reshape.inputs[0], *DENSE)
-    order = layer and layer.inputs[1].is_constant and row_order(transpose, layer.output.shape[-1])
+    order = layer and row_order(transpose, layer.output.shape[-1])
     if not layer or not order:
         return None
     return b.reshape(layer_outputs(b, layer, layer.inputs[0], layer.inputs[1], order), transpose.output.shape)
@@ -80,28 +80,24 @@ def fold_slice_before(b: Editor, layer: Node) -> Replacement:
     """Before: x -> SLICE of channels -> layer.  After: x -> layer with zeros for the others, where that costs less."""
     part, weights, *bias = layer.inputs
     cut = b.private_producer(part, Op.SLICE)
-    if not cut or weights.data is None or cut.inputs[0].shape[:-1] != part.shape[:-1]:
+    if not cut or cut.inputs[0].shape[:-1] != part.shape[:-1]:
         return None
     (x,) = cut.inputs
     if not b.is_private(x):  # as in a grouped convolution, whose weights would grow with the square of the groups
         return None
     wide = np.full((*weights.shape[:-1], x.shape[-1]), weights.q.zero_point, weights.dtype)
-    wide[..., box_of(cut)[-1]] = weights.data
+    wide[..., box_of(cut)[-1]] = weights.values
     output = b.like(layer, x, b.constant(wide, weights.q), *bias)
     return output if cost(b.nodes) < cost([cut, layer]) else None
 
 
 @rewrite(Op.CONV_2D)
 def fold_strided_slices(b: Editor, conv: Node) -> Replacement:
-    """Before: (x[0::2, 0::2], x[1::2, 0::2], ...) -> CONCATENATION -> 3x3 CONV_2D.  After: x -> 6x6 CONV_2D of stride 2."""
-    stacked, weights, *bias = conv.inputs
-    windows = window(conv)
-    pad = b.producer(stacked, Op.PAD)
-    if pad and pad["value"] == stacked.q.zero_point and not any(pad["pads"][0] + pad["pads"][3]):
-        stacked = pad.inputs[0]
-        windows = tuple(w.padded(w.before + p[0], w.after + p[1]) for w, p in zip(windows, pad["pads"][1:3]))
+    """Before: (x[0::2, 0::2], x[1::2, 0::2], ...) -> CONCATENATION -> 3x3 CONV_2D.  After: x -> 6x6, stride 2."""
+    _, weights, *bias = conv.inputs
+    stacked, windows = unpadded(b, conv)
     found = _phases(b, stacked)
-    if not found or weights.data is None or any(w.dilation > 1 for w in windows):
+    if not found or any(w.dilation > 1 for w in windows):
         return None
     x, block, phases = found
     if any(size != step * count for size, step, count in zip(x.shape[1:3], block, stacked.shape[1:3])):
@@ -111,18 +107,10 @@ def fold_strided_slices(b: Editor, conv: Node) -> Replacement:
         return None
     outputs, height, width, _ = weights.shape
     spread = np.empty((outputs, height * block[0], width * block[1], x.shape[3]), weights.dtype)
-    for (row, column), part in zip(phases, np.split(weights.data, len(phases), axis=3)):
+    for (row, column), part in zip(phases, np.split(weights.values, len(phases), axis=3)):
         spread[:, row :: block[0], column :: block[1]] = part
-    b.origin = conv.origin
-    return b.windowed(
-        Op.CONV_2D,
-        x,
-        b.constant(spread, weights.q),
-        *bias,
-        windows=[Window(w.kernel * n, w.stride * n, 1, w.before * n, w.after * n) for w, n in zip(windows, block)],
-        quantization=conv.output.q,
-        activation=conv["activation"],
-    )
+    windows = tuple(Window(w.kernel * n, w.stride * n, 1, w.before * n, w.after * n) for w, n in zip(windows, block))
+    return b.like_windowed(conv, x, b.constant(spread, weights.q), *bias, windows=windows)
 
 
 def _phases(b: Editor, stacked: Tensor) -> tuple[Tensor, Sequence[int], list[tuple[int, ...]]] | None:

@@ -1,0 +1,56 @@
+"""Convolutions in the forms that an NPU runs fastest."""
+
+import numpy as np
+
+from ..ir import Node, Op, Quantization, Window, window
+from .editor import Editor, Replacement, rewrite
+from .fusion import clamp_range
+from .weights import layer_outputs
+
+_NATIVE_DILATION = 2  # beyond it, Vela fills the kernel with zeros
+_MOST_CARRIED = 20  # channels; past that, Vela's estimate gains little for the doubled multiply-adds
+
+
+@rewrite(Op.CONV_2D, Op.DEPTHWISE_CONV_2D)
+def fold_dilation(b: Editor, conv: Node) -> Replacement:
+    """Before: a sequence -> convolution of dilation d.  After: it as rows of d steps -> convolution down the rows."""
+    x, weights, *bias = conv.inputs
+    batch, height, length, channels = x.shape
+    vertical, w = window(conv)
+    if height > 1 or vertical.kernel > 1 or w.dilation <= _NATIVE_DILATION or w.stride > 1:
+        return None
+    if length % w.dilation or w.before % w.dilation or w.after % w.dilation:
+        return None
+    rows = b.reshape(x, (batch, length // w.dilation, w.dilation, channels))
+    upright = b.constant(weights.values.swapaxes(1, 2), weights.q)
+    windows = [Window(w.kernel, 1, 1, w.before // w.dilation, w.after // w.dilation), Window(1)]
+    return b.reshape(b.like_windowed(conv, rows, upright, *bias, windows=windows), conv.output.shape)
+
+
+@rewrite(Op.CONCATENATION)
+def carry_through_depthwise(b: Editor, node: Node) -> Replacement:
+    """Before: CONV_2D -> x, and (x, DEPTHWISE(x)) -> CONCATENATION, for which x must be copied.
+
+    After: CONV_2D that gives x twice -> DEPTHWISE that passes the first half through.
+    """
+    if len(node.inputs) != 2 or node["axis"] != 3:
+        return None
+    x, y = node.inputs
+    conv, cheap = b.producer(x, Op.CONV_2D), b.private_producer(y, Op.DEPTHWISE_CONV_2D)
+    if not conv or not cheap or cheap.inputs[0] is not x or y.shape != x.shape or cheap["stride"] != (1, 1):
+        return None
+    channels = x.shape[3]
+    if len(b.readers(x)) > 2 or b.is_output(x) or channels > _MOST_CARRIED:
+        return None
+    (low, high), (lowest, highest) = (clamp_range(layer["activation"], x.q) for layer in (conv, cheap))
+    rows, columns = window(cheap)
+    if low < lowest or high > highest or rows.before % rows.dilation or columns.before % columns.dilation:
+        return None
+    _, weights, *bias = cheap.inputs
+    copy = np.zeros_like(weights.values)
+    copy[0, rows.before // rows.dilation, columns.before // columns.dilation] = 1
+    scales = [*[1.0] * channels, *np.broadcast_to(weights.q.scales, channels)]
+    both = b.constant(np.concatenate([copy, weights.values], 3), Quantization.of(scales, axis=3))
+    biases = [b.constant(np.concatenate([np.zeros_like(t.values), t.values])) for t in bias]
+    twice = layer_outputs(b, conv, conv.inputs[0], conv.inputs[1], (*range(channels), *range(channels)))
+    return b.like(cheap, twice, both, *biases)
