@@ -7,16 +7,29 @@ from ..fx.nodes import aten
 from .registry import Rule, decomposition, pointwise
 from .tables import SIGNED_UNIT_INTERVAL, UNIT_INTERVAL
 
-pointwise(aten.abs.default, aten.hardswish.default, aten.leaky_relu.default)
+_ACTIVATIONS = (
+    "celu elu gelu hardshrink hardsigmoid hardswish leaky_relu log_sigmoid mish selu softplus softshrink threshold"
+)
+_ELEMENTARY = "abs erf erfc exp exp2 expm1 log log10 log1p log2 logit reciprocal rsqrt sqrt square"
+_TRIGONOMETRIC = "acos acosh asin asinh atan atanh cos cosh sin sinc sinh tan"
+_STAIRCASES = "ceil floor round sign trunc"
+
+pointwise(
+    *(getattr(aten, name).default for name in f"{_ACTIVATIONS} {_ELEMENTARY} {_TRIGONOMETRIC} {_STAIRCASES}".split())
+)
+pointwise(aten.pow.Tensor_Scalar, aten.pow.Scalar, aten.rsub.Scalar)
 pointwise(aten.sigmoid.default, rule=Rule(fixed_output=UNIT_INTERVAL))
 pointwise(aten.tanh.default, rule=Rule(fixed_output=SIGNED_UNIT_INTERVAL))
 
 
 @decomposition(aten.silu.default)
 def silu(x: Tensor) -> Tensor:
+    """A sigmoid and a product."""
     return x * torch.sigmoid(x)
 
 
-@decomposition(aten.hardsigmoid.default)
-def hardsigmoid(x: Tensor) -> Tensor:
-    return (x + 3).clamp(0, 6) * (1 / 6)
+@decomposition(aten.glu.default)
+def glu(x: Tensor, dim: int = -1) -> Tensor:
+    """Two slices, a sigmoid and a product."""
+    value, gate = x.chunk(2, dim)
+    return value * gate.sigmoid()

@@ -1,22 +1,38 @@
-"""Addition, subtraction and multiplication, with broadcasting."""
+"""Operators on two tensors, element by element, with broadcasting."""
 
 from typing import Any
 
+import numpy as np
+import torch
+
 from ..errors import UnsupportedError
 from ..fx.nodes import aten
+from ..fx.tracing import is_constant
 from ..ir import Op
 from .lowering import Lowering
-from .registry import Rule, converter
+from .registry import Kind, Rule, converter, decomposition
 from .values import Operand, Value
+from .weights import as_image
 
 _BINARY = Rule(takes_activation=True, operands=(0, 1))
+_EXTREME = Rule(Kind.SELECTS, operands=(0, 1))
 
 
-def binary(b: Lowering, op: Op, x: Operand, y: Operand, **options: Any) -> Value:
-    tensors, order = b.aligned([b.value(x), b.value(y)])
-    if any(tensor.quantization is None for tensor in tensors):
+def binary(b: Lowering, op: Op, x: Operand, y: Operand) -> Value:
+    values = [b.value(x), b.value(y)]
+    if any(value.tensor.quantization is None for value in values):
         raise UnsupportedError("it has an integer operand")
-    return Value(b.emit(op, *tensors, **({"quantization": b.wanted} | options)), order)
+
+    def emit(*operands: Value) -> Value:
+        tensors, order = b.aligned(operands)
+        return Value(b.emit(op, *tensors, quantization=b.wanted), order)
+
+    def with_one_expanded() -> Value:
+        shape = np.broadcast_shapes(*(value.shape for value in values))
+        chosen = max(values, key=lambda value: (not value.tensor.is_constant, value.tensor.size))
+        return emit(*(b.expand(value, shape) if value is chosen else value for value in values))
+
+    return b.first_of(lambda: emit(*values), with_one_expanded)
 
 
 def _require_no_alpha(alpha: float) -> None:
@@ -44,3 +60,77 @@ def mul(b: Lowering, x: Operand, y: Operand) -> Value:
 @converter(aten.neg.default, rule=Rule(takes_activation=True))
 def neg(b: Lowering, x: Value) -> Value:
     return binary(b, Op.MUL, x, -1.0)
+
+
+@converter(aten.maximum.default, rule=_EXTREME)
+def maximum(b: Lowering, x: Operand, y: Operand) -> Value:
+    return binary(b, Op.MAXIMUM, b.value(x, b.wanted), b.value(y, b.wanted))
+
+
+@converter(aten.minimum.default, rule=_EXTREME)
+def minimum(b: Lowering, x: Operand, y: Operand) -> Value:
+    return binary(b, Op.MINIMUM, b.value(x, b.wanted), b.value(y, b.wanted))
+
+
+@converter(aten.prelu.default, rule=Rule(operands=(0, 1)))
+def prelu(b: Lowering, x: Value, slopes: Operand) -> Value:
+    alpha = b.value(slopes)
+    if not alpha.tensor.is_constant:
+        raise UnsupportedError("its slopes depend on the model's inputs")
+    x = b.with_last(x, 1) if alpha.tensor.size > 1 else x
+    image = b.reshape(x.tensor, as_image(x.tensor.shape))
+    y = b.emit(Op.PRELU, image, b.reshape(alpha.tensor, (1, 1, alpha.tensor.size)), quantization=b.wanted)
+    return x.holding(b.reshape(y, x.tensor.shape))
+
+
+@decomposition(aten.add.Tensor, aten.add.Scalar)
+def add_multiple(x: torch.Tensor, y: Any, alpha: float = 1) -> torch.Tensor:
+    """With `alpha`, a product first."""
+    return NotImplemented if alpha == 1 else x + y * alpha
+
+
+@decomposition(aten.sub.Tensor, aten.sub.Scalar)
+def subtract_multiple(x: torch.Tensor, y: Any, alpha: float = 1) -> torch.Tensor:
+    """With `alpha`, a product first."""
+    return NotImplemented if alpha == 1 else x - y * alpha
+
+
+@decomposition(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode)
+def divide(x: torch.Tensor, y: torch.Tensor | float, rounding_mode: str | None = None) -> torch.Tensor:
+    """A product with the reciprocal."""
+    if rounding_mode:
+        raise UnsupportedError("it rounds a quotient, so a small error in that would become a whole unit")
+    y = torch.as_tensor(y)
+    return x * (y.float() if is_constant(y) else y).reciprocal()
+
+
+@decomposition(aten.addcmul.default)
+def add_product(x: torch.Tensor, y: torch.Tensor, z: torch.Tensor, value: float = 1) -> torch.Tensor:
+    """A product and a sum."""
+    return torch.add(x, y * z, alpha=value)
+
+
+@decomposition(aten.lerp.Scalar, aten.lerp.Tensor)
+def lerp(start: torch.Tensor, end: torch.Tensor, weight: torch.Tensor | float) -> torch.Tensor:
+    """A difference, a product and a sum."""
+    return start + (end - start) * weight
+
+
+@decomposition(aten.where.self)
+def where(condition: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """With a constant condition, products with ones and zeros."""
+    if not is_constant(condition):
+        raise UnsupportedError("its condition depends on the inputs, and the NPU has no booleans")
+    x, y = (
+        torch.where(chosen, side, 0) if is_constant(side) else side * chosen.float()
+        for side, chosen in ((x, condition), (y, ~condition))
+    )
+    return x + y
+
+
+@decomposition(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+def masked_fill(x: torch.Tensor, mask: torch.Tensor, value: torch.Tensor | float) -> torch.Tensor:
+    """With a constant mask, products with ones and zeros."""
+    if is_constant(mask) and not isinstance(value, torch.Tensor) and not value:
+        return x * (~mask).float()
+    return where(mask, torch.as_tensor(value, dtype=x.dtype), x)

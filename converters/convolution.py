@@ -12,7 +12,7 @@ from ..ir import Op, Padding, Tensor, Window
 from .lowering import Lowering
 from .registry import Rule, converter
 from .values import Constant, Value
-from .weights import Weights
+from .weights import Weights, convolve
 
 
 def _channel_axis(transposed: bool, groups: int) -> int | None:
@@ -43,7 +43,7 @@ def conv(
 ) -> Value:
     weights = _channels_last(Weights.of(weight, bias))
     windows = as_2d(_windows(weight.shape[2:], stride, padding, dilation))
-    return b.on_images(x, weight.rank - 2, lambda image: convolve(b, image, weights, windows, groups))
+    return b.on_images(x, weight.rank - 2, lambda image: convolve(b, image, weights, windows, b.wanted, groups))
 
 
 @converter(aten.conv_transpose1d.default, aten.conv_transpose2d.input, rule=_rule(True))
@@ -67,20 +67,6 @@ def convolution(b: Lowering, *arguments: Any) -> Value:
     if transposed:
         return conv_transpose(b, x, weight, bias, stride, padding, output_padding, groups, dilation)
     return conv(b, x, weight, bias, stride, padding, dilation, groups)
-
-
-def convolve(b: Lowering, x: Tensor, weights: Weights, windows: Sequence[Window], groups: int = 1) -> Tensor:
-    """An NHWC convolution with weights in OHWI order."""
-    outputs, inputs = len(weights.integers) // groups, x.shape[3] // groups
-    if groups > 1 and inputs == 1:
-        constants = weights.tensors(x.q, channel_last=True)
-        return b.windowed(Op.DEPTHWISE_CONV_2D, x, *constants, windows=windows, quantization=b.wanted)
-    parts = []
-    for group in range(groups):
-        constants = weights.channels(slice(group * outputs, (group + 1) * outputs)).tensors(x.q)
-        part = b.narrow(x, 3, group * inputs, inputs)
-        parts.append(b.windowed(Op.CONV_2D, part, *constants, windows=windows, quantization=b.wanted))
-    return b.concatenate(parts, 3)
 
 
 def _windows(kernel: Sequence[int], stride: Any, padding: Any, dilation: Any) -> list[Window]:

@@ -45,7 +45,7 @@ def rule_of(node: Node) -> Rule:
     """The rule of a node that is known to have a converter."""
     found = converter_of(node)
     assert found is not None
-    return found.rule
+    return (found.special_rule and found.special_rule(node)) or found.rule
 
 
 def constant_of(node: Node, constants: Constants) -> Constant:

@@ -1,30 +1,24 @@
-"""Products with a constant matrix."""
+"""Matrix products."""
 
 import math
 from typing import Any
 
+import torch
+import torch.nn.functional as F
+
 from ..errors import UnsupportedError
 from ..fx.nodes import aten
+from ..fx.tracing import is_constant
 from ..ir import Op
 from .lowering import Lowering
-from .registry import Rule, converter
-from .values import Constant, Value
-from .weights import Weights
+from .registry import Rule, converter, decomposition
+from .values import Constant, Operand, Value
+from .weights import Weights, multiply_rows
 
 
 def _rule(name: str, operand: int = 0) -> Rule:
     # One scale for all the weights, because a scale for each channel costs flash and arena.
     return Rule(takes_activation=True, operands=(operand,), weights=lambda _: (name, None))
-
-
-def fully_connected(b: Lowering, x: Value, weights: Weights) -> Value:
-    """Along PyTorch's last axis. The other axes become rows in whatever order they are."""
-    order = (*(axis for axis in x.order if axis != x.rank - 1), x.rank - 1)
-    tensor = b.arrange(x, order)
-    *leading, inputs = tensor.shape
-    rows = b.reshape(tensor, (math.prod(leading), inputs))
-    y = b.emit(Op.FULLY_CONNECTED, rows, *weights.tensors(x.q), quantization=b.wanted)
-    return Value(b.reshape(y, (*leading, y.shape[1])), order)
 
 
 @converter(aten.linear.default, rule=_rule("weight"))
@@ -33,7 +27,8 @@ def linear(b: Lowering, x: Value, weight: Constant, bias: Constant | None) -> Va
         raise UnsupportedError("it is not an activation times a matrix")
     if bias is not None and math.prod(bias.shape[:-1]) != 1:
         raise UnsupportedError(f"its bias has shape {list(bias.shape)}, not one value for each output")
-    return fully_connected(b, x, Weights.of(weight, bias))
+    x = b.with_last(x, -1)
+    return x.holding(multiply_rows(b, x.tensor, Weights.of(weight, bias), b.wanted))
 
 
 @converter(aten.mm.default, rule=_rule("mat2"))
@@ -46,3 +41,47 @@ def addmm(b: Lowering, bias: Constant, x: Value, weight: Any, beta: float, alpha
     if (beta, alpha) != (1, 1):
         raise UnsupportedError(f"it has beta {beta} and alpha {alpha}, not 1")
     return mm(b, x, weight, bias)
+
+
+@converter(aten.bmm.default, rule=Rule(operands=(0, 1), bound_by=Op.BATCH_MATMUL))
+def bmm(b: Lowering, x: Operand, y: Operand) -> Value:
+    left, right = b.value(x), b.value(y)
+    is_swapped = right.position(2) < right.position(1)
+    tensors = b.arrange(left, (0, 1, 2)), b.arrange(right, (0, 2, 1) if is_swapped else (0, 1, 2))
+    return Value.plain(b.emit(Op.BATCH_MATMUL, *tensors, quantization=b.wanted, adjoint=(False, is_swapped)))
+
+
+@decomposition(aten.matmul.default, aten.mm.default, aten.mv.default, aten.dot.default)
+def matmul(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """A linear layer if either side is one constant matrix, or else `bmm`."""
+    if y.dim() == 1:
+        return (x @ y.unsqueeze(-1)).squeeze(-1)
+    if is_constant(y) and y.dim() == 2:
+        return F.linear(x, y.T)
+    if x.dim() == 1:
+        return (x.unsqueeze(0) @ y).squeeze(-2)
+    if is_constant(x) and x.dim() == 2:
+        return F.linear(y.transpose(-1, -2), x).transpose(-1, -2)
+    if y.dim() == 2:
+        return torch.bmm(x.reshape(1, -1, len(y)), y.unsqueeze(0)).reshape(*x.shape[:-1], -1)
+    batch = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    left, right = (side if side.shape[:-2] == batch else side.expand(*batch, -1, -1) for side in (x, y))
+    product = torch.bmm(left.reshape(-1, *x.shape[-2:]), right.reshape(-1, *y.shape[-2:]))
+    return product.reshape(*batch, *product.shape[1:])
+
+
+@decomposition(aten.linear.default)
+def linear_in_steps(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """For weights or a bias that depend on the inputs."""
+    if bias is not None:
+        return F.linear(x, weight) + bias
+    return NotImplemented if is_constant(weight) and weight.dim() == 2 else x @ weight.t()
+
+
+@decomposition(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
+def add_product(
+    bias: torch.Tensor, x: torch.Tensor, y: torch.Tensor, beta: float = 1, alpha: float = 1
+) -> torch.Tensor:
+    """A matrix product and a sum."""
+    product = x @ (y if alpha == 1 else y * alpha)
+    return torch.add(product, bias, alpha=beta) if beta else product

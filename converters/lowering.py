@@ -8,8 +8,10 @@ import numpy as np
 
 from ..errors import UnsupportedError
 from ..ir import Builder, Quantization, Shape, Tensor
+from ..ir.ops import Pair
 from ..targets import Target
-from .values import Constant, Operand, Order, Value, channels_last, contiguous, inverse
+from ..targets.micro import MAX_CONCATENATION_INPUTS
+from .values import Constant, Operand, Order, Value, channels_last, contiguous
 
 Result = TypeVar("Result")
 
@@ -47,11 +49,81 @@ class Lowering(Builder):
                 refusals.append(refusal)
         raise refusals[0]
 
+    def narrow(self, x: Tensor, axis: int, begin: int, size: int, step: int = 1) -> Tensor:
+        """At any rank, and with a step on any axis."""
+
+        def folded() -> Tensor:
+            part = Builder.narrow(self, self._around(x, axis), 1, begin, size, step)
+            return self.reshape(part, (*x.shape[:axis], size, *x.shape[axis + 1 :]))
+
+        return self.first_of(lambda: Builder.narrow(self, x, axis, begin, size, step), folded)
+
+    def transpose(self, x: Tensor, perm: Sequence[int]) -> Tensor:
+        """At any rank: axes that stay side by side are merged, and if that is not enough they move a run at a time."""
+        shape = [x.shape[axis] for axis in perm]
+        moved = [axis for axis in range(x.rank) if x.shape[axis] != 1]
+        runs: list[list[int]] = []
+        for axis in (axis for axis in perm if axis in moved):
+            if runs and moved.index(axis) == moved.index(runs[-1][-1]) + 1:
+                runs[-1].append(axis)
+            else:
+                runs.append([axis])
+        stored = sorted(runs)
+        sizes = [math.prod(x.shape[axis] for axis in run) for run in stored]
+        order = [stored.index(run) for run in runs]
+
+        def merged() -> Tensor:
+            return self.reshape(Builder.transpose(self, self.reshape(x, sizes), order), shape)
+
+        def in_steps() -> Tensor:
+            y, current = x, list(range(len(order)))
+            for place, run in enumerate(order):
+                at = current.index(run)
+                parts = current[:place], current[place:at], [run], current[at + 1 :]
+                blocks = self.reshape(y, [math.prod(sizes[index] for index in part) for part in parts])
+                y = Builder.transpose(self, blocks, (0, 2, 1, 3))
+                current.insert(place, current.pop(at))
+            return self.reshape(y, shape)
+
+        return self.first_of(lambda: Builder.transpose(self, x, perm), merged, in_steps)
+
+    def pad(self, x: Tensor, pads: Sequence[Pair], value: int | None = None) -> Tensor:
+        """At any rank."""
+
+        def by_axis() -> Tensor:
+            y = x
+            for axis, pair in enumerate(pads):
+                padded = Builder.pad(self, self._around(y, axis), [(0, 0), pair, (0, 0)], value)
+                y = self.reshape(padded, (*y.shape[:axis], padded.shape[1], *y.shape[axis + 1 :]))
+            return y
+
+        return self.first_of(lambda: Builder.pad(self, x, pads, value), by_axis)
+
+    def _around(self, x: Tensor, axis: int) -> Tensor:
+        return self.reshape(x, (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])))
+
     def arrange(self, x: Value, order: Order) -> Tensor:
         """The tensor whose axis i is PyTorch's axis `order[i]`."""
         if (x, order) not in self._arranged:
             self._arranged[x, order] = self.transpose(x.tensor, [x.order.index(axis) for axis in order])
         return self._arranged[x, order]
+
+    def with_last(self, x: Value, *axes: int) -> Value:
+        """`x` with PyTorch's `axes` last in memory, and the others in the order that they have."""
+        last = [axis % x.rank for axis in axes]
+        order = (*(axis for axis in x.order if axis not in last), *last)
+        return Value(self.arrange(x, order), order)
+
+    def expand(self, x: Value, shape: Sequence[int]) -> Value:
+        """PyTorch's broadcasting, by concatenating copies."""
+        x = self._widen(x, len(shape))
+        tensor = x.tensor
+        for position, axis in reversed(list(enumerate(x.order))):
+            while (have := tensor.shape[position]) < shape[axis]:
+                copies, rest = divmod(min(shape[axis], have * MAX_CONCATENATION_INPUTS), have)
+                parts = [tensor] * copies + ([self.narrow(tensor, position, 0, rest)] if rest else [])
+                tensor = self.concatenate(parts, position)
+        return x.holding(tensor)
 
     def view(self, x: Value, shape: Sequence[int]) -> Value:
         """PyTorch's reshape. Data moves only if axes that merge are not already side by side."""
@@ -105,11 +177,6 @@ class Lowering(Builder):
         extra = rank - x.rank
         order = (*range(extra), *(axis + extra for axis in x.order))
         return Value(self.reshape(x.tensor, (*(1,) * extra, *x.tensor.shape)), order)
-
-    @staticmethod
-    def without_axes(x: Value, axes: Sequence[int]) -> Order:
-        """The order that is left when PyTorch's `axes` are dropped from `x`."""
-        return inverse(inverse(tuple(axis for axis in x.order if axis not in axes)))
 
 
 def _own_quantization(constant: Constant, bits: int) -> Quantization:

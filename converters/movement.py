@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
+import torch
+
 from ..errors import UnsupportedError
 from ..fx.nodes import aten
 from .lowering import Lowering
-from .registry import MOVES, RENAMES, converter
+from .registry import MOVES, RENAMES, converter, decomposition
 from .values import Operand, Value
 
 
@@ -63,6 +65,23 @@ def split(b: Lowering, x: Value, sizes: Sequence[int], dim: int) -> list[Value |
 @converter(*_with_copies("split.Tensor"), rule=MOVES)
 def split_evenly(b: Lowering, x: Value, size: int, dim: int) -> list[Value]:
     return [slice_(b, x, dim, start, start + size) for start in range(0, x.shape[dim], size)]
+
+
+@converter(*_with_copies("expand"), rule=MOVES)
+def expand(b: Lowering, x: Value, *_: Any) -> Value:
+    return b.expand(x, b.shape)
+
+
+@decomposition(aten.unbind.int)
+def unbind(x: torch.Tensor, dim: int = 0) -> list[torch.Tensor]:
+    """`select` at each position."""
+    return [x.select(dim, index) for index in range(x.shape[dim])]
+
+
+@decomposition(aten.stack.default)
+def stack(parts: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
+    """Reshapes and a concatenation."""
+    return torch.cat([part.unsqueeze(dim) for part in parts], dim)
 
 
 @converter(aten.cat.default, rule=MOVES)

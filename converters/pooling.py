@@ -9,11 +9,11 @@ import numpy as np
 from ..errors import UnsupportedError
 from ..fx.nodes import aten
 from ..ir import Op, Padding, Tensor, Window
-from .convolution import as_2d, convolve, per_axis
+from .convolution import as_2d, per_axis
 from .lowering import Lowering
 from .registry import SELECTS, converter
 from .values import Value
-from .weights import Weights
+from .weights import Weights, convolve
 
 
 def _windows(x: Value, spatial: int, kernel: Any, stride: Any, padding: Any, ceil_mode: bool) -> list[Window]:
@@ -97,7 +97,7 @@ def window_sum(b: Lowering, x: Tensor, windows: Sequence[Window], factor: float)
     """`factor` times the sum over each window, as a depthwise convolution, which can give its result any scale."""
     channels = x.shape[3]
     ones = np.ones((channels, *(w.kernel for w in windows), 1), np.int8)
-    return convolve(b, x, Weights(ones, np.array([factor]), None), windows, channels)
+    return convolve(b, x, Weights(ones, np.array([factor]), None), windows, b.wanted, channels)
 
 
 def _require_no_finer_scale(b: Lowering, x: Tensor) -> None:

@@ -1,55 +1,177 @@
-"""Means over any axes."""
+"""Sums, means and extremes over any axes."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..fx.nodes import aten
+import numpy as np
+import torch
+from torch.fx import Node
+
+from ..errors import UnsupportedError
+from ..fx.nodes import arguments, aten, example, first_input
 from ..ir import Op, Tensor, Window
 from .lowering import Lowering
-from .pooling import average
-from .registry import Rule, converter
+from .pooling import average, window_sum
+from .registry import SELECTS, Rule, converter, decomposition
 from .values import Value
+from .weights import Weights, multiply_rows
+
+Dims = int | Sequence[int] | None
+# Beyond this many weights, all of them ones, a transpose is the lesser evil.
+_MOST_ONES = 16384
 
 
-def reduced_axes(x: Value, dims: int | Sequence[int] | None) -> list[int]:
-    dims = [dims] if isinstance(dims, int) else dims or range(x.rank)
-    return sorted(dim % x.rank for dim in dims) if x.rank else []
+def reduced_axes(rank: int, dims: Dims) -> list[int]:
+    dims = [dims] if isinstance(dims, int) else dims or range(rank)
+    return sorted(dim % rank for dim in dims) if rank else []
 
 
-def reduce(b: Lowering, op: Op, x: Value, axes: Sequence[int], keep: bool, **options: Any) -> Value:
-    y = b.emit(op, x.tensor, axes=tuple(sorted(map(x.position, axes))), keep_dims=keep, **options)
-    return Value(y, x.order if keep else b.without_axes(x, axes))
+def _reduce(b: Lowering, op: Op, x: Value, axes: Sequence[int], **options: Any) -> Value:
+    return x.holding(b.emit(op, x.tensor, axes=tuple(sorted(map(x.position, axes))), keep_dims=True, **options))
 
 
-def as_window(
-    b: Lowering, x: Value, axes: Sequence[int], keep: bool, apply: Callable[[Tensor, list[Window]], Tensor]
-) -> Value:
+def _as_window(b: Lowering, x: Value, axes: Sequence[int], apply: Callable[[Tensor, list[Window]], Tensor]) -> Value:
     """Reduces with an NHWC window operator, whose one window covers the reduced axes."""
     last = max(map(x.position, axes))
     outer = [axis for axis in x.order[:last] if axis not in axes]
     window, inner = [axis for axis in x.order if axis in axes], list(x.order[last + 1 :])
-    x = Value(b.arrange(x, (*outer, *window, *inner)), (*outer, *window, *inner))
+    x = b.with_last(x, *window, *inner)
     rows, height, width, depth = (
         math.prod(x.shape[a] for a in part) for part in (outer, window[:-1], window[-1:], inner)
     )
     shape = (1, rows, width, depth) if height == 1 else (rows, height, width, depth)
     y = apply(b.reshape(x.tensor, shape), [Window(height), Window(width)])
-    kept = [1 if axis in axes else x.shape[axis] for axis in x.order if keep or axis not in axes]
-    return Value(b.reshape(y, kept), x.order if keep else b.without_axes(x, axes))
+    return x.holding(b.reshape(y, [1 if axis in axes else x.shape[axis] for axis in x.order]))
 
 
-@converter(aten.mean.dim, rule=Rule(bound_by=Op.MEAN))
-def mean(b: Lowering, x: Value, dims: Sequence[int] | None, keep: bool, _: Any = None) -> Value:
-    axes = reduced_axes(x, dims)
-    if not axes:
-        return x
-    return b.first_of(
-        lambda: reduce(b, Op.MEAN, x, axes, keep, quantization=b.wanted),
-        lambda: as_window(b, x, axes, keep, lambda image, windows: average(b, image, windows)),
+def _scaled_sum(b: Lowering, x: Value, axes: Sequence[int], op: Op) -> Value:
+    """SUM or MEAN. Where those cannot change the scale, a layer whose weights are all ones does."""
+    count = math.prod(x.shape[axis] for axis in axes)
+    factor = 1 / count if op is Op.MEAN else 1
+    depth = math.prod(x.tensor.shape[max(map(x.position, axes)) + 1 :])
+
+    def across_rows() -> Value:
+        last = b.with_last(x, *(axis for axis in x.order if axis in axes))
+        kept = last.tensor.shape[: -len(axes)]
+        ones = Weights(np.ones((1, count), np.int8), np.array([factor]), None)
+        y = multiply_rows(b, b.reshape(last.tensor, (*kept, count)), ones, b.wanted)
+        return last.holding(b.reshape(y, (*kept, *[1] * len(axes))))
+
+    def across_pixels() -> Value:
+        if count * depth > _MOST_ONES:
+            return across_rows()
+        return _as_window(b, x, axes, lambda image, windows: window_sum(b, image, windows, factor))
+
+    def pooled() -> Value:
+        if op is not Op.MEAN or x.q != b.wanted:
+            raise UnsupportedError("AVERAGE_POOL_2D keeps its input's scale")
+        return _as_window(b, x, axes, lambda image, windows: average(b, image, windows))
+
+    if depth == 1:
+        return across_rows()
+    return b.first_of(pooled, lambda: _reduce(b, op, x, axes, quantization=b.wanted), across_pixels, across_rows)
+
+
+def _lowered(b: Lowering, x: Value, dims: Dims, reduce: Callable[[list[int]], Value]) -> Value:
+    axes = [axis for axis in reduced_axes(x.rank, dims) if x.shape[axis] > 1]
+    return b.view(reduce(axes) if axes else x, b.shape)
+
+
+def _like_pooling(node: Node) -> Rule | None:
+    is_image = example(first_input(node)).dim() == 4
+    return SELECTS if is_image and reduced_axes(4, arguments(node)["dim"]) == [2, 3] else None
+
+
+@converter(aten.mean.dim, special_rule=_like_pooling)
+def mean(b: Lowering, x: Value, dims: Dims, *_: Any) -> Value:
+    return _lowered(b, x, dims, lambda axes: _scaled_sum(b, x, axes, Op.MEAN))
+
+
+@converter(aten.sum.dim_IntList)
+def sum_(b: Lowering, x: Value, dims: Dims, *_: Any) -> Value:
+    return _lowered(b, x, dims, lambda axes: _scaled_sum(b, x, axes, Op.SUM))
+
+
+@converter(aten.amax.default, rule=SELECTS)
+def amax(b: Lowering, x: Value, dims: Dims, *_: Any) -> Value:
+    return _lowered(b, x, dims, lambda axes: _reduce(b, Op.REDUCE_MAX, x, axes))
+
+
+@converter(aten.amin.default, rule=SELECTS)
+def amin(b: Lowering, x: Value, dims: Dims, *_: Any) -> Value:
+    return _lowered(b, x, dims, lambda axes: _reduce(b, Op.REDUCE_MIN, x, axes))
+
+
+for _op, _lower in {aten.mean: mean, aten.sum: sum_, aten.max: amax, aten.min: amin}.items():
+    converter(_op.default, rule=SELECTS if _lower in (amax, amin) else Rule())(
+        lambda b, x, *_, lower=_lower: lower(b, x, None)
     )
 
 
-@converter(aten.mean.default, rule=Rule(bound_by=Op.MEAN))
-def mean_of_all(b: Lowering, x: Value, _: Any) -> Value:
-    return mean(b, x, None, False)
+@converter(aten.argmax.default, rule=Rule(indexes=True))
+def argmax(b: Lowering, x: Value, dim: int | None, _: bool) -> Value:
+    if x.tensor.quantization is None:
+        raise UnsupportedError("it works on integers, not on float32")
+    if dim is None or not x.rank:
+        x, dim = b.view(x, (x.tensor.size,)), 0
+    # TFLite Micro cannot transpose indices, so the other axes go in PyTorch's order first.
+    rows = b.arrange(x, (*(axis for axis in range(x.rank) if axis != dim % x.rank), dim % x.rank))
+    b.allowed_steps = 0
+    indices = b.emit(Op.ARG_MAX, b.reshape(rows, (rows.size // x.shape[dim], x.shape[dim])), axis=1)
+    return Value.plain(b.reshape(indices, b.shape))
+
+
+@decomposition(aten.argmin.default)
+def argmin(x: torch.Tensor, dim: int | None = None, keepdim: bool = False) -> torch.Tensor:
+    """The `argmax` of the negated values."""
+    return (-x).argmax(dim, keepdim)
+
+
+@decomposition(aten.max.dim)
+def max_and_index(x: torch.Tensor, dim: int, keepdim: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+    """`amax` and `argmax`."""
+    return x.amax(dim, keepdim), x.argmax(dim, keepdim)
+
+
+@decomposition(aten.min.dim)
+def min_and_index(x: torch.Tensor, dim: int, keepdim: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+    """`amin` and `argmin`."""
+    return x.amin(dim, keepdim), x.argmin(dim, keepdim)
+
+
+@decomposition(aten.var.correction)
+def variance(x: torch.Tensor, dim: Dims = None, correction: float | None = None, keepdim: bool = False) -> torch.Tensor:
+    """The mean of the squared distances from the mean."""
+    axes = reduced_axes(x.dim(), dim)
+    count = math.prod(x.shape[axis] for axis in axes)
+    freedom = count - (1 if correction is None else correction)
+    if freedom <= 0:
+        return NotImplemented
+    return (x - x.mean(axes, keepdim=True)).square().sum(axes, keepdim) / freedom
+
+
+@decomposition(aten.std.correction)
+def deviation(x: torch.Tensor, dim: Dims = None, **options: Any) -> torch.Tensor:
+    """The square root of `var`."""
+    return x.var(dim, **options).sqrt()
+
+
+@decomposition(aten.linalg_vector_norm.default)
+def vector_norm(x: torch.Tensor, order: float = 2, dim: Dims = None, keepdim: bool = False, **_: Any) -> torch.Tensor:
+    """Powers and a sum, for orders of 1 or more."""
+    axes = reduced_axes(x.dim(), dim)
+    if order < 1:
+        return NotImplemented
+    if order in (1, math.inf):
+        return (torch.sum if order == 1 else torch.amax)(x.abs(), axes, keepdim)
+    return (x if order % 2 == 0 else x.abs()).pow(order).sum(axes, keepdim).pow(1 / order)
+
+
+@decomposition(aten.logsumexp.default)
+def logsumexp(x: torch.Tensor, dim: Dims, keepdim: bool = False) -> torch.Tensor:
+    """The largest value, plus the logarithm of a sum of exponentials."""
+    axes = reduced_axes(x.dim(), dim)
+    peak = x.amax(axes, keepdim=True)
+    total = peak + (x - peak).exp().sum(axes, keepdim=True).log()
+    return total if keepdim else total.squeeze(axes)

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Any, TypeVar
 
 from torch._ops import OpOverload
+from torch.fx import Node
 
 from ..ir import Op, Quantization
 
@@ -49,6 +50,8 @@ class Converter:
 
     rule: Rule
     lower: Callable[..., Any] | None
+    # Another rule for some of the operator's nodes.
+    special_rule: Callable[[Node], Rule | None] | None = None
 
 
 COMPUTES, SELECTS, MOVES, RENAMES = Rule(), Rule(Kind.SELECTS), Rule(Kind.MOVES), Rule(Kind.RENAMES)
@@ -63,11 +66,13 @@ def _register(table: dict[OpOverload, Any], operators: tuple[OpOverload, ...], e
         table[op] = entry
 
 
-def converter(*operators: OpOverload, rule: Rule = COMPUTES) -> Callable[[Function], Function]:
+def converter(
+    *operators: OpOverload, rule: Rule = COMPUTES, special_rule: Callable[[Node], Rule | None] | None = None
+) -> Callable[[Function], Function]:
     """Registers a function that emits TFLite operators. It gets every ATen argument, in the schema's order."""
 
     def register(lower: Function) -> Function:
-        _register(CONVERTERS, operators, Converter(rule, lower))
+        _register(CONVERTERS, operators, Converter(rule, lower, special_rule))
         return lower
 
     return register

@@ -1,15 +1,21 @@
-"""Weights and biases as TFLite wants them."""
+"""Weights and biases as TFLite wants them, and the operators that take them."""
 
+import math
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..errors import UnsupportedError
-from ..ir import Builder, Quantization, Tensor
+from ..ir import Builder, Op, Quantization, Shape, Tensor, Window
 from .values import Constant
 
 # Leaves the other half of the accumulator to the products.
 _BIAS_LIMITS = {8: 2.0**30, 16: 2.0**38}
+# Up to here a FULLY_CONNECTED is as fast on the Ethos-U as a 1x1 convolution, and needs less arena.
+_FEW_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -62,3 +68,51 @@ class Weights:
             Builder.constant(data, Quantization.of(scales, axis=axis)),
             Builder.constant(steps.astype(np.int32 if source.bits == 8 else np.int64)),
         )
+
+
+def as_image(shape: Shape) -> Shape:
+    """One NHWC image with the same last axis."""
+    *leading, width, channels = (1, 1, *shape)
+    return 1, math.prod(leading), width, channels
+
+
+def convolve(
+    b: Builder, x: Tensor, weights: Weights, windows: Sequence[Window], wanted: Quantization, groups: int = 1
+) -> Tensor:
+    """An NHWC convolution with weights in OHWI order."""
+    outputs, inputs = len(weights.integers) // groups, x.shape[3] // groups
+    if groups > 1 and inputs == 1:
+        constants = weights.tensors(x.q, channel_last=True)
+        return b.windowed(Op.DEPTHWISE_CONV_2D, x, *constants, windows=windows, quantization=wanted)
+    parts = []
+    for group in range(groups):
+        constants = weights.channels(slice(group * outputs, (group + 1) * outputs)).tensors(x.q)
+        part = b.narrow(x, 3, group * inputs, inputs)
+        parts.append(b.windowed(Op.CONV_2D, part, *constants, windows=windows, quantization=wanted))
+    return b.concatenate(parts, 3)
+
+
+def multiply_rows(b: Builder, x: Tensor, weights: Weights, wanted: Quantization) -> Tensor:
+    """A matrix of weights, applied along the last axis."""
+    *leading, inputs = x.shape
+    matrix, bias = weights.tensors(x.q)
+    if math.prod(leading) > _FEW_ROWS:
+        with suppress(UnsupportedError):
+            image, kernel = b.reshape(x, as_image(x.shape)), b.reshape(matrix, (len(weights.integers), 1, 1, inputs))
+            y = b.windowed(Op.CONV_2D, image, kernel, bias, windows=[Window(1)] * 2, quantization=wanted)
+            return b.reshape(y, (*leading, y.shape[3]))
+    y = b.emit(Op.FULLY_CONNECTED, b.reshape(x, (math.prod(leading), inputs)), matrix, bias, quantization=wanted)
+    return b.reshape(y, (*leading, y.shape[1]))
+
+
+def scale_channels(b: Builder, x: Tensor, gain: ArrayLike, shift: ArrayLike, wanted: Quantization) -> Tensor:
+    """`x * gain + shift` along the last axis. Each gain is its channel's scale, so none is rounded."""
+    image = b.reshape(x, as_image(x.shape))
+    gain, shift = (np.broadcast_to(values, image.shape[3:]) for values in (gain, shift))
+    if not np.isfinite([gain, shift]).all():
+        raise UnsupportedError("it has a constant that is not finite")
+    too_small_to_show = wanted.scale / x.q.scale / 2**x.q.bits / 4
+    scales = np.maximum(np.abs(gain), too_small_to_show) / 127
+    integers = np.rint(gain / scales).astype(np.int8).reshape(-1, 1, 1, 1)
+    weights = Weights(integers, scales if np.ptp(scales) else scales[:1], shift)
+    return b.reshape(convolve(b, image, weights, [Window(1)] * 2, wanted, len(gain)), x.shape)

@@ -5,18 +5,19 @@ constants alone is therefore folded, and the whole costs far less than an export
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 
 from ..errors import UnsupportedError
 from .constants import Constants
-from .nodes import aten, derive, example, has_static_shape, is_getitem, stand_in, zeros_for
+from .nodes import aten, derive, example, has_static_shape, is_getitem, remember, stand_in, zeros_for
 
 _SHAPE_QUERIES = {aten.sym_size, aten.sym_numel, aten.sym_stride, aten.size, aten.is_contiguous, aten.dim}
 
@@ -26,6 +27,8 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.parent, self.constants = parent, constants
         self.traced: dict[int, tuple[torch.Tensor, Node]] = {}  # holds the tensor so that its id stays its own
+        self.stored: dict[int, tuple[torch.Tensor, Node]] = {}
+        self.cpu_reason: str | None = None
 
     def argument(self, node: Node) -> Any:
         if node in self.constants:
@@ -37,10 +40,14 @@ class _Recorder(TorchDispatchMode):
     def node_for(self, tensor: torch.Tensor) -> Node:
         if id(tensor) in self.traced:
             return self.traced[id(tensor)][1]
-        return self.constants.add(tensor)
+        if id(tensor) not in self.stored:
+            self.stored[id(tensor)] = tensor, self.constants.add(tensor)
+        return self.stored[id(tensor)][1]
 
     def record(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
         node = derive(self.parent, function, *args, like=stand_in(self.parent.graph, result), **kwargs)
+        if self.cpu_reason:
+            remember(node, nxp_reason=self.cpu_reason)
         if isinstance(result, torch.Tensor):
             self.traced[id(result)] = result, node
         else:
@@ -60,6 +67,25 @@ class _Recorder(TorchDispatchMode):
             nodes = pytree.tree_map_only(torch.Tensor, self.node_for, (args, kwargs))
             self.record(aten.reshape.default if func is aten.view.default else func, nodes[0], nodes[1], result)
         return result
+
+
+def _recorder() -> _Recorder:
+    recorder = _get_current_dispatch_mode()
+    assert isinstance(recorder, _Recorder)
+    return recorder
+
+
+def is_constant(tensor: torch.Tensor) -> bool:
+    """Whether a function that is being traced has the tensor's true values."""
+    return id(tensor) not in _recorder().traced
+
+
+@contextmanager
+def on_cpu(reason: str) -> Iterator[None]:
+    """What a function that is being traced computes in this block is meant for the CPU."""
+    _recorder().cpu_reason = reason
+    yield
+    _recorder().cpu_reason = None
 
 
 class Expansion:

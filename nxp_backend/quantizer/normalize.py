@@ -63,7 +63,7 @@ def _settle(node: Node, target: Target, constants: Constants, depth: int) -> str
 def _expand(node: Node, decompose: Callable[..., Any], target: Target, constants: Constants, depth: int) -> None:
     expansion = Expansion(node, decompose, constants)
     for part in expansion.operators():
-        if reason := _settle(part, target, constants, depth + 1):
+        if not float_reason(part) and (reason := _settle(part, target, constants, depth + 1)):
             expansion.undo()
             raise UnsupportedError(reason)
     expansion.commit()

@@ -1,0 +1,58 @@
+"""Attention, and masks that hold infinities."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..errors import UnsupportedError
+from ..fx.nodes import aten
+from ..fx.tracing import is_constant, on_cpu
+from .registry import decomposition
+
+# Adding this or less to a score is taken to hide it.
+HIDING = -50.0
+_MASK_REASON = "it prepares a mask that depends on the inputs, and int8 holds neither booleans nor infinities"
+
+
+def masked(scores: Tensor, mask: Tensor) -> Tensor:
+    """Scores with the same softmax over the last axis as `scores + mask`, or as those where a boolean `mask` is true.
+
+    No scale holds both scores and minus infinity. So the visible scores are lifted to a margin above zero, and the
+    hidden ones become zero: together those then weigh less than half a step of the softmax.
+    """
+    with on_cpu(_MASK_REASON):
+        is_visible = mask if mask.dtype == torch.bool else mask > HIDING
+        visible = is_visible.float()
+        bias = None if mask.dtype == torch.bool else mask.clamp(min=HIDING) * visible
+    if bias is not None and (not is_constant(bias) or bias.any()):
+        scores = scores + bias
+    if is_constant(visible) and visible.all():
+        return scores
+    if is_constant(visible) and not visible.any(-1).all():
+        raise UnsupportedError("its mask hides a whole row")
+    margin = math.log(512 * scores.shape[-1])
+    return (scores - (scores.amin(-1, keepdim=True) - margin)) * visible
+
+
+@decomposition(aten.scaled_dot_product_attention.default)
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Two matrix products and a softmax."""
+    if dropout_p:
+        raise UnsupportedError(f"it drops {dropout_p:.0%} of its weights at random")
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    if is_causal:
+        attn_mask = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril()
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scores = (query if scale == 1 else query * scale) @ key.transpose(-1, -2)
+    return (scores if attn_mask is None else masked(scores, attn_mask)).softmax(-1) @ value

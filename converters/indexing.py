@@ -1,0 +1,158 @@
+"""Operators that pick values by position. With constant positions they are slices and a concatenation."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..errors import UnsupportedError
+from ..fx.nodes import aten
+from ..fx.tracing import is_constant
+from ..ir import Op
+from .lowering import Lowering
+from .registry import Kind, Rule, converter, decomposition
+from .values import Constant, Operand, Value
+from .weights import Weights, multiply_rows
+
+_GATHERS = Rule(Kind.MOVES, indexes=True)
+_FEW_SLICES = 10
+_LARGEST_SELECTION_MATRIX = 1 << 18
+
+
+@converter(aten.index_select.default, rule=_GATHERS)
+def index_select(b: Lowering, source: Operand, dim: int, index: Value | Constant) -> Value:
+    if (isinstance(source, Value) and source.tensor.quantization is None) or b.goal is None:
+        raise UnsupportedError("it works on integers, not on float32")
+    x = b.value(source, b.wanted)
+    if not x.rank:
+        raise UnsupportedError("its input is a scalar")
+    if isinstance(index, Constant):
+        return _take(b, x, dim, index.real.ravel())
+    return x.holding(b.emit(Op.GATHER, x.tensor, b.view(index, (index.tensor.size,)).tensor, axis=x.position(dim)))
+
+
+@converter(aten.embedding.default, rule=_GATHERS)
+def embedding(b: Lowering, table: Operand, indices: Value | Constant, *_: Any) -> Value:
+    return b.view(index_select(b, table, 0, indices), b.shape)
+
+
+def _take(b: Lowering, x: Value, dim: int, indices: np.ndarray) -> Value:
+    axis, size, runs = x.position(dim), x.shape[dim], _runs(indices.tolist())
+
+    def sliced() -> Value:
+        return x.holding(b.concatenate([b.narrow(x.tensor, axis, run.start, len(run), run.step) for run in runs], axis))
+
+    def repeated() -> Value:
+        before, after = x.tensor.shape[:axis], x.tensor.shape[axis + 1 :]
+        rows = Value.plain(b.reshape(x.tensor, (math.prod(before) * size, 1, math.prod(after))))
+        copies = b.expand(rows, (rows.shape[0], len(indices) // size, rows.shape[2]))
+        return x.holding(b.reshape(copies.tensor, (*before, len(indices), *after)))
+
+    def gathered() -> Value:
+        return x.holding(b.emit(Op.GATHER, x.tensor, b.constant(indices.astype(np.int32)), axis=axis))
+
+    def multiplied() -> Value:
+        if size * len(indices) > _LARGEST_SELECTION_MATRIX:
+            raise UnsupportedError(f"it picks {len(indices)} of {size} positions in {len(runs)} runs")
+        last, ones = b.with_last(x, dim), (indices[:, None] == np.arange(size)).astype(np.int8)
+        return last.holding(multiply_rows(b, last.tensor, Weights(ones, np.ones(1), None), x.q))
+
+    if np.array_equal(indices, np.arange(size).repeat(len(indices) // size)):
+        return repeated()
+    return b.first_of(*[sliced] * (len(runs) <= _FEW_SLICES), gathered, multiplied)
+
+
+def _runs(indices: list[int]) -> list[range]:
+    """The indices as rising ranges."""
+    runs: list[range] = []
+    for index in indices:
+        last = runs[-1] if runs else None
+        if last and index > last[-1] and (len(last) == 1 or index == last[-1] + last.step):
+            runs[-1] = range(last.start, index + 1, index - last[-1])
+        else:
+            runs.append(range(index, index + 1))
+    return runs
+
+
+def picking(x: Tensor, axis: int, move: Callable[[Tensor], Tensor]) -> Tensor:
+    """Does along `axis` what `move` does to a vector, found by giving it the positions themselves."""
+    positions = torch.arange(x.shape[axis])
+    picked = move(positions.float()).long().flatten()
+    return x if torch.equal(picked, positions) else x.index_select(axis, picked)
+
+
+@decomposition(aten.index.Tensor)
+def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    """With constant indices on neighbouring axes, one `index_select`."""
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if not all(map(is_constant, given.values())):
+        raise UnsupportedError("its indices depend on the inputs and may be negative, which GATHER does not take")
+    first, last = min(given), max(given)
+    if len(given) <= last - first or any(index.dtype == torch.bool for index in given.values()):
+        raise UnsupportedError("it has a boolean index, or indices on axes that are not neighbours")
+    sizes = x.shape[first : last + 1]
+    positions = torch.arange(math.prod(sizes)).reshape(sizes)[tuple(given.values())]
+    picked = x.flatten(first, last).index_select(first, positions.flatten())
+    return picked.reshape(*x.shape[:first], *positions.shape, *x.shape[last + 1 :])
+
+
+@decomposition(aten.flip.default)
+def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
+    """`index_select` on each axis."""
+    for dim in dims:
+        x = picking(x, dim, lambda positions: positions.flip(0))
+    return x
+
+
+@decomposition(aten.roll.default)
+def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    """Two slices and a concatenation on each axis."""
+    if not dims:
+        return x.flatten().roll(shifts, 0).reshape(x.shape)
+    for shift, dim in zip(shifts, dims):
+        if moved := shift % x.shape[dim]:
+            x = torch.cat(x.split([x.shape[dim] - moved, moved], dim)[::-1], dim)
+    return x
+
+
+@decomposition(aten.repeat.default)
+def repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
+    """A concatenation on each axis."""
+    x = x.reshape((*[1] * (len(repeats) - x.dim()), *x.shape))
+    for axis, count in enumerate(repeats):
+        x = x if count == 1 else torch.cat([x] * count, axis)
+    return x
+
+
+@decomposition(aten.repeat_interleave.self_int)
+def repeat_interleave(x: Tensor, repeats: int, dim: int | None = None, **_: Any) -> Tensor:
+    """`index_select`."""
+    return picking(x.flatten() if dim is None else x, dim or 0, lambda positions: positions.repeat_interleave(repeats))
+
+
+@decomposition(aten.unfold.default)
+def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
+    """A slice for each position in the window."""
+    dim, count = dim % x.dim(), (x.shape[dim] - size) // step + 1
+    if size == step:
+        return x.narrow(dim, 0, count * size).unflatten(dim, (count, size)).movedim(dim + 1, -1)
+    return torch.stack([aten.slice(x, dim, tap, tap + (count - 1) * step + 1, step) for tap in range(size)], -1)
+
+
+@decomposition(aten.im2col.default)
+def image_to_columns(
+    x: Tensor, kernel: Sequence[int], dilation: Sequence[int], padding: Sequence[int], stride: Sequence[int]
+) -> Tensor:
+    """A slice for each position in the kernel."""
+    x = F.pad(x, (padding[1], padding[1], padding[0], padding[0]))
+    ends = [size - (length - 1) * gap for size, length, gap in zip(x.shape[-2:], kernel, dilation)]
+    taps = [
+        x[..., top : top + ends[0] : stride[0], left : left + ends[1] : stride[1]]
+        for top in range(0, kernel[0] * dilation[0], dilation[0])
+        for left in range(0, kernel[1] * dilation[1], dilation[1])
+    ]
+    return torch.stack(taps, -3).flatten(-4, -3).flatten(-2)
