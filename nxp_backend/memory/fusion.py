@@ -4,7 +4,7 @@ Tensors form trees. The root of a tree is dense, and every other tensor has one 
 its parent's. A link is never replaced: a later fusion moves the whole tree by linking its root, or is skipped.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
@@ -67,7 +67,8 @@ def overwritable(node: Node) -> list[Tensor]:
 class Forest:
     """The views of a graph under one rule. No strided view may take the live bytes above `peak`."""
 
-    def __init__(self, graph: Graph, target: Target, rule: Rule, peak: int = 0) -> None:
+    def __init__(self, graph: Graph, target: Target, rule: Rule, peak: int = 0, apart: Collection[Tensor] = ()) -> None:
+        self.apart = apart
         self.graph, self.rule, self._target, self._peak = graph, rule, target, peak
         self.lifetimes = lifetimes(graph)
         self.accessors = {t: Accessor.dense(0, t.shape, t.dtype.itemsize) for t in self.lifetimes}  # from the root
@@ -166,6 +167,8 @@ class Forest:
 
     def _derive(self, root: Tensor, parent: Tensor, steps: tuple[Step, ...]) -> dict[Tensor, Accessor]:
         """The accessors that a tree would have with its root linked to `parent`."""
+        if root in self.apart:
+            raise _Skip("the view would leave gaps in the arena that raise the memory peak")
         moved: dict[Tensor, Accessor] = {}
         for tensor in self.trees[root]:
             if tensor is root:

@@ -15,9 +15,9 @@ class Layout:
     """Placement, the slow step, waits until the arena is asked for."""
 
     def __init__(
-        self, graph: Graph, target: Target, rule: Rule = Rule.CONTIGUOUS, peak: int = 0, effort: int = 100_000
+        self, graph: Graph, target: Target, rule: Rule = Rule.CONTIGUOUS, peak: int = 0, effort: int = 100_000, apart=()
     ) -> None:
-        self.graph, self.forest, self._effort = graph, Forest(graph, target, rule, peak), effort
+        self.graph, self.forest, self._effort = graph, Forest(graph, target, rule, peak, apart), effort
         self._groups = [list(disjoint(map(self.forest.block, tree))) for tree in self.forest.trees.values()]
         if rule is Rule.CONTIGUOUS:  # leave gaps for TFLite Micro to put its scratch in
             sizes = (sum(scratch(node)) for node in graph.nodes)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -24,12 +24,12 @@ def is_alias(node: Node) -> bool:
     return view is not None and view.is_contiguous and view.offset % ALIGNMENT == 0
 
 
-def hoist_aliases(graph: Graph) -> Graph:
+def hoist_aliases(graph: Graph, also: Collection[Tensor] = ()) -> Graph:
     """Takes each view as soon as its source exists, so that the bytes which no view covers are free sooner."""
     aliases: dict[Tensor, list[Node]] = defaultdict(list)
     others = []
     for node in graph.nodes:
-        (aliases[node.inputs[0]] if is_alias(node) and node.activations else others).append(node)
+        (aliases[node.inputs[0]] if (is_alias(node) and node.activations) or (node.op is Op.SLICE and node.output in also) else others).append(node)
     pending = [*(node for tensor in graph.inputs for node in aliases[tensor]), *others][::-1]
     nodes = []
     while pending:

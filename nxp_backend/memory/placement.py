@@ -12,7 +12,12 @@ from collections.abc import Iterable, Sequence
 from .liveness import Block, aligned
 
 _UNPLACED = -1
-_CEILINGS = 5
+F0=8;F1=16;F2=12;DIV=4;SHARES=(1.04,1.1,1.2,1.3);POW=1
+REACH=(1,4,10,25)
+LONGEST=(5,15,60,200)
+JIT=0.4
+FIRST=0.3
+NOISE=(0,0,0.1)
 
 
 def place(groups: Sequence[Sequence[Block]], bound: int, effort: int) -> tuple[list[int], int]:
@@ -21,14 +26,19 @@ def place(groups: Sequence[Sequence[Block]], bound: int, effort: int) -> tuple[l
     `effort` is the number of conflicts to examine, at most and about: the result never depends on the clock.
     """
     packer = _Packer(groups)
-    size, offsets = packer.pack(bound, effort // 3)
-    unreached = bound
-    for _ in range(_CEILINGS - 1):
-        if size <= unreached * 1.004:
-            break
-        ceiling = aligned((2 * unreached + size) // 3)
-        size, offsets = min((size, offsets), packer.pack(ceiling, effort // 6))
-        unreached = ceiling if size > ceiling else unreached
+    effort = min(effort, 20_000 * len(groups))
+    size, offsets = packer.repair(packer.construct(bound), bound, effort // F0)
+    for share in SHARES:
+        ceiling = aligned(int(bound * share))
+        if ceiling < size and packer.work < effort // 2:
+            size, offsets = min((size, offsets), packer.repair(packer.construct(ceiling), ceiling, effort // F1))
+    step = (size - bound) // DIV
+    while size > bound * 1.002 and packer.work < effort:
+        ceiling = max(size - aligned(step + 1), bound)
+        reached = packer.repair(packer.squeeze(offsets, size, ceiling), ceiling, effort // F2)
+        if reached[0] > ceiling:
+            step = max(step // 2, (size - bound) // 10)
+        size, offsets = min((size, offsets), reached)
     return offsets, size
 
 
@@ -41,52 +51,82 @@ class _Packer:
         self.ceiling_steps = [
             sum(_steps(b) for b in group if b.high == size) for group, size in zip(groups, self.sizes)
         ]
+        self.deaths = [max(block.last for block in group) for group in groups]
         self.conflicts = _conflicts(groups)
+        # Orders of insertion. Lasting groups come first in the last two, and the rest follow in time or against it.
+        lasting = [len(group) > 2 or death - birth > 4 for group, birth, death in zip(groups, self.births, self.deaths)]
+        self.ranks = [
+            [-area if first else birth for area, first, birth in zip(self.areas, lasting, self.births)],
+            [-size for size in self.sizes],
+            [-area for area in self.areas],
+            [-area if first else 10**9 - death for area, first, death in zip(self.areas, lasting, self.deaths)],
+        ]
         self.random = random.Random(0)
         self.work = 0
         self.offsets: list[int] = []
 
-    def pack(self, ceiling: int, effort: int) -> tuple[int, list[int]]:
-        """The smallest size reached, which may be above the ceiling, with its offsets."""
+    def construct(self, ceiling: int) -> list[int]:
         everything = range(len(self.sizes))
-        limit = self.work + min(effort, 2000 * len(everything))
         starts = []
-        for key in (self.areas, self.sizes):
+        for rank in self.ranks:
             self.offsets = [_UNPLACED] * len(everything)
-            self._insert(sorted(everything, key=key.__getitem__, reverse=True), ceiling)
+            self._insert(sorted(everything, key=rank.__getitem__), ceiling)
             starts.append((self._excess(everything, ceiling), self.offsets))
             if not starts[-1][0]:
                 break
-        self.offsets = min(starts)[1]
-        best = min((self._size(offsets), offsets[:]) for _, offsets in starts)
+        return min(starts)[1]
+
+    def squeeze(self, offsets: list[int], size: int, ceiling: int) -> list[int]:
+        """Lowers the upper groups with the ceiling, and finds new places for the smaller of any two that collide."""
+        seam = size * self.random.uniform(0.3, 0.7)
+        return self.settle([at - (size - ceiling) * (at + own / 2 > seam or at + own > ceiling) for at, own in zip(offsets, self.sizes)], ceiling)
+
+    def settle(self, wishes: list[int], ceiling: int) -> list[int]:
+        offsets = self.offsets = [_UNPLACED] * len(wishes)
+        homeless = []
+        for group in sorted(range(len(wishes)), key=self.ranks[2].__getitem__):
+            wish, conflicts = wishes[group], self.conflicts[group]
+            self.work += len(conflicts) // 2
+            if wish < 0 or any(0 <= offsets[other] and low < wish - offsets[other] < high for other, low, high, _, _ in conflicts):
+                homeless.append(group)
+            else:
+                offsets[group] = wish
+        self._insert(homeless, ceiling)
+        return offsets
+
+    def repair(self, offsets: list[int], ceiling: int, effort: int) -> tuple[int, list[int]]:
+        """The smallest size reached, which may be above the ceiling, with its offsets."""
+        self.offsets, limit = offsets, self.work + effort
+        best = self._size(offsets), offsets[:]
         while best[0] > ceiling and self.work < limit:
-            if self._repair(ceiling) and (size := self._size(self.offsets)) < best[0]:
-                best = size, self.offsets[:]
+            if self._repair(ceiling) and (size := self._size(offsets)) < best[0]:
+                best = size, offsets[:]
         return best
 
     def _size(self, offsets: list[int]) -> int:
         return max(map(int.__add__, offsets, self.sizes))
 
     def _excess(self, groups: Iterable[int], ceiling: int) -> int:
-        return sum(max(self.offsets[group] + self.sizes[group] - ceiling, 0) ** 2 for group in groups)
+        return sum(max(self.offsets[group] + self.sizes[group] - ceiling, 0) ** POW for group in groups)
 
     def _repair(self, ceiling: int) -> bool:
         """Tries one change, and keeps it unless more sticks out."""
         rng, offsets = self.random, self.offsets
         culprit = rng.choice([group for group, size in enumerate(self.sizes) if offsets[group] + size > ceiling])
         self.work += len(offsets) // 8
-        taken, wanted = [culprit], rng.choice((3, 6, 12, 24))
-        for _ in range(3 * wanted):
-            neighbour = rng.choice(self.conflicts[rng.choice(taken)])[0]
-            if neighbour not in taken and len(taken) < wanted:
-                taken.append(neighbour)
+        reach, step = rng.choice(REACH), rng.randint(self.births[culprit], self.deaths[culprit])
+        first, last = step - rng.randint(0, reach), step + rng.randint(0, reach)
+        longest = rng.choice(LONGEST)
+        taken = [g for g, (birth, death) in enumerate(zip(self.births, self.deaths)) if g == culprit or (birth <= last and first <= death and death - birth <= longest * rng.random())]
         before, excess = [offsets[group] for group in taken], self._excess(taken, ceiling)
         for group in taken:
             offsets[group] = _UNPLACED
-        key = rng.choice((self.areas, self.sizes))
-        self._insert(
-            sorted(taken, key=lambda group: -key[group] * rng.uniform(0.3, 1)), ceiling, noise=rng.choice((0, 0.2))
-        )
+        rank = rng.choice(self.ranks)
+        taken_order = sorted(taken, key=lambda group: rank[group] * (rng.uniform(JIT, 1) if rank[group] < 0 else 1))
+        if rng.random() < FIRST:
+            taken_order.remove(culprit)
+            taken_order.insert(0, culprit)
+        self._insert(taken_order, ceiling, noise=rng.choice(NOISE))
         if self._excess(taken, ceiling) <= excess:
             return True
         for group, offset in zip(taken, before):

@@ -41,7 +41,7 @@ def plan(graph: Graph, target: Target, optimize: str = "speed", budget: int | No
     if budget is not None and layout.micro.needed > budget:
         raise BudgetError(_over_budget(layout, budget))
 
-    views = Layout(layout.graph, target, Rule.STRIDED, layout.bound)
+    views = Layout(layout.graph, target, Rule.STRIDED, layout.bound, apart=layout.forest.apart)
     strided = layout.arena if views.forest.accessors == layout.forest.accessors else views.arena
     verify_arena(layout.graph, layout.arena, contiguous=True)
     verify_arena(layout.graph, strided, contiguous=False)

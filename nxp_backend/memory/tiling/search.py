@@ -78,7 +78,9 @@ class Search:
                         best[stop] = Tiling(limit, best[start].cost + piece.cost, (*best[start].pieces, piece))
         return best.get(len(self.graph.nodes))
 
-    def apply(self, tiling: Tiling) -> Graph:
+    def apply(self, tiling: Tiling) -> tuple[Graph, set[Tensor]]:
+        """The tiled graph, and its kept halos."""
+        halos: set[Tensor] = set()
         nodes: list[Node] = []
         at, previous = 0, None
         for piece in tiling.pieces:
@@ -90,7 +92,9 @@ class Search:
                 turned = stage.reversed()
                 if turned.is_sound and 0 < len(turned.cuts(piece.limit) or ()) <= len(stage.cuts(piece.limit) or ()):
                     stage = turned
-            nodes += stage.emit(stage.even_cuts(piece.limit), self.target) if stage else piece.nodes
+            emitted, kept_rows = stage.emit(stage.even_cuts(piece.limit), self.target) if stage else (piece.nodes, set())
+            nodes += emitted
+            halos |= kept_rows
             at, previous = piece.stop, stage
         nodes += self.graph.nodes[at:]
         needed, kept = set(self.graph.outputs), []
@@ -98,7 +102,7 @@ class Search:
             if node.output in needed:
                 needed.update(node.inputs)
                 kept.append(node)
-        return replace(self.graph, nodes=tuple(reversed(kept)))
+        return replace(self.graph, nodes=tuple(reversed(kept))), halos
 
     def _find_joints(self) -> list[int]:
         """Where a stage may begin or end: where little is live, and at either end of what can be tiled."""

@@ -126,8 +126,11 @@ class Stage:
         self.upto, self.since = np.zeros((2, len(self.maps), self.marks + 1), np.int64)
         born = {m.node.output: step for step, m in enumerate(self.maps)}
         last = {tensor: step for step, m in enumerate(self.maps) for tensor in m.node.activations}
+        # The free bytes stay in one run between one shrinking input and one growing output, but not between more.
+        shrinking = [tensor for tensor in self.inputs if tensor not in self.lasting]
+        sliding = [max(tensors, key=lambda t: t.nbytes) for tensors in (shrinking, self.outputs) if tensors]
         for tensor in last.keys() | born.keys():
-            if tensor not in born and (tensor in self.lasting or tensor not in self.done):
+            if (tensor in self.lasting or tensor not in born) and tensor not in sliding:
                 self.upto += tensor.nbytes
                 continue
             done, needed = (rows[tensor] * self._row_bytes(tensor) for rows in (self.done, self.needed))
@@ -138,8 +141,7 @@ class Stage:
                 self.upto[end:] -= needed
                 continue
             if tensor in self.lasting:
-                self.since[:first] -= done
-                self.upto[first:] += done
+                self.upto += done
                 continue
             if tensor in self.kept:
                 self.since[:first] -= np.maximum(done - needed, 0)
@@ -150,6 +152,8 @@ class Stage:
             tensor = m.node.output
             reusable = [t for t in overwritable(m.node) if t in born and t not in self.kept and last[t] == step]
             extra = sum(scratch(m.node)) // m.rows_out - bool(reusable) * self._row_bytes(tensor)
+            if tensor in self.kept and tensor not in self.lasting and self._grain(tensor) > 1:
+                extra += self._row_bytes(tensor)  # behind a halo it would be misaligned, so it is copied there
             self.upto[step] += self.done[tensor] * extra
             self.since[step] += self._starts(tensor) * extra
 
@@ -201,12 +205,13 @@ class Stage:
             int(self.repeated[cuts[1:-1]].sum()),
         )
 
-    def emit(self, cuts: Sequence[int], target: Target) -> list[Node]:
-        """Nodes that write the same outputs as the stage's own, from the same inputs."""
+    def emit(self, cuts: Sequence[int], target: Target) -> tuple[list[Node], set[Tensor]]:
+        """Nodes that write the same outputs as the stage's own, from the same inputs; and the kept halos."""
         b = Builder(target.refusal)
         pieces = _Pieces(b, self.axis, self.upward)
         results: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in self.outputs}
         for mark, next_mark in pairwise(cuts):
+            pieces.earlier = {piece for rows in pieces.of.values() for _, piece in rows}
             for tensor in self.inputs:
                 start, stop = int(self.needed[tensor][mark]), int(self.done[tensor][next_mark])
                 if start < stop:
@@ -228,7 +233,7 @@ class Stage:
             joined = pieces.join(parts) if len(parts) > 1 else b.emit(Op.RESHAPE, parts[0], shape=tensor.shape)
             assert b.nodes[-1].output is joined
             b.nodes[-1] = replace(b.nodes[-1], output=tensor)
-        return b.nodes
+        return b.nodes, pieces.halos - {part for parts in results.values() for part in parts}
 
 
 def _banded(m: RowMap) -> list[Tensor]:
@@ -241,6 +246,8 @@ class _Pieces:
     def __init__(self, builder: Builder, axis: int, upward: bool) -> None:
         self.b, self.axis, self.upward = builder, axis, upward
         self.of: dict[Tensor, list[tuple[int, Tensor]]] = defaultdict(list)
+        self.earlier: set[Tensor] = set()  # the pieces that earlier bands made
+        self.halos: set[Tensor] = set()
 
     def cut(self, tensor: Tensor, start: int, stop: int) -> Tensor:
         return self.b.narrow(tensor, self.axis, tensor.shape[self.axis] - stop if self.upward else start, stop - start)
@@ -261,6 +268,8 @@ class _Pieces:
             )
             assert reach > row
             parts.append(self.cut(piece, row - first, reach - first))
+            if piece in self.earlier:
+                self.halos.add(parts[-1])
             row = reach
         self.of[tensor].append((start, self.join(parts)))
         return self.of[tensor][-1][1]

@@ -13,9 +13,9 @@ from .stage import multiply_adds
 
 _EXTRA_WORK = 0.1  # the most that the smallest arena may cost, in multiply-adds and in file size
 _SMALL_FILE = 56 * 1024  # a file may grow by this much in any case, or double if that is less
-_OPERATOR_FILE_BYTES = 125
+_OPERATOR_FILE_BYTES = 112
 _FINALISTS = 4
-_EFFORT = 1_500_000
+_EFFORT = 3_000_000
 
 
 def file_bytes(graph: Graph) -> int:
@@ -98,7 +98,8 @@ class Tiler:
     def _realize(self, tilings: Iterable[Tiling]) -> Iterator[Layout]:
         for tiling in tilings:
             try:
-                yield Layout(hoist_aliases(self._search.apply(tiling)), self._target, effort=_EFFORT)
+                graph, halos = self._search.apply(tiling)
+                yield Layout(hoist_aliases(graph, halos), self._target, effort=_EFFORT, apart=halos)
             except UnsupportedError:  # a limit of the target that only some band sizes break
                 continue
 
