@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 
+import nxp_backend
 from nxp_backend import OptionError, write_board_files
 from nxp_backend.deploy.sources import kernel_call
 from nxp_backend.errors import UnsupportedError
-from nxp_backend.ir import Builder, Op
+from nxp_backend.ir import Builder, Op, Quantization
 from nxp_backend.runtime import read
 
 from . import programs
@@ -138,3 +139,34 @@ def test_a_full_disk_leaves_the_old_files(tmp_path, monkeypatch):
         with pytest.raises(OSError, match="No space"):
             write_board_files(programs.convolution(), folder, **ON_CPU)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+class Smoother(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix = torch.nn.Conv2d(5, 2, 3, padding=1)
+        self.register_buffer("memory", torch.linspace(-1, 1, 60).reshape(1, 2, 6, 5))
+
+    def forward(self, image):
+        mixed = self.mix(torch.cat([image, self.memory], 1))
+        self.memory.copy_(torch.tanh(mixed))
+        return mixed
+
+
+@pytest.mark.parametrize(("io", "image"), [("float", IMAGE.contiguous()), ("int8", IMAGE)])
+def test_firmware_follows_a_compiled_model_with_state_call_for_call(tmp_path, io, image):
+    torch.manual_seed(0)
+    compiled = nxp_backend.compile(Smoother().eval(), [image, -image, image], "mcxn94x", io=io, effort="fast")
+    write_board_files(compiled, tmp_path, **ON_CPU)
+    firmware = Firmware(tmp_path)
+    assert firmware.call("self_test") == 0
+
+    def stored(tensor, label):
+        values = (tensor.permute(0, 2, 3, 1) if firmware.number(f"{label}_CHANNELS_LAST") else tensor).numpy()
+        q = Quantization.of(float(firmware.macros[f"MODEL_{label}_SCALE"][:-1]), firmware.number(f"{label}_ZERO_POINT"))
+        return (q.quantize(values) if io == "float" else values).ravel()
+
+    x = image if io == "float" else programs.quantize(image, compiled.input_quantization[0])
+    outputs = [firmware.run(stored(x, "INPUT0")) for _ in range(3)]
+    assert np.array_equal(outputs, [stored(compiled.run(x)[0], "OUTPUT0") for _ in range(3)])
+    assert not np.array_equal(outputs[0], outputs[1])

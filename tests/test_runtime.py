@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import threading
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from executorch.exir.passes import MemoryPlanningPass
 from torch import nn
 
 import nxp_backend
+from benchmarks import fuzz_pte
 from nxp_backend import DataError, ExecutionError, FileFormatError, OptionError, ToolError, tflite
 from nxp_backend.runtime import Port, bridge, read
 
@@ -114,7 +116,10 @@ def test_nested_inputs_are_taken_as_the_model_took_them_and_never_written():
     model = nxp_backend.load(data)
     for inputs in [(x, {"b": [b, c], "a": a}, 2, shift), (x, a, b, c, 2, shift), (x, a, b, c, shift)]:
         assert [y.tolist() for y in model.run(*inputs)] == [[5, 7], [16, 25], [False, True]]
+    assert model.run(x, {"a": a, "b": (b, c)}, 2, shift=shift)[0].tolist() == [5, 7]
     assert x.tolist() == [0, 1]
+    with pytest.raises(DataError, match=r"keyword arguments \['shift'\], not \['shove'\]"):
+        model.run(x, {"a": a, "b": (b, c)}, 2, shove=shift)
     for inputs, message in [
         ((x, {"a": a}, 2, shift), r"Input 1 must be a dict with the keys \['a', 'b'\]"),
         ((x, {"a": a, "b": (b,)}, 2, shift), r"Input 1\['b'\] must be a tuple or list of 2"),
@@ -127,7 +132,7 @@ def test_nested_inputs_are_taken_as_the_model_took_them_and_never_written():
             model.run(*inputs)
 
 
-class Counter(nn.Module):
+class Stepper(nn.Module):
     def __init__(self, step):
         super().__init__()
         self.step = step
@@ -141,7 +146,7 @@ class Counter(nn.Module):
 def test_methods_share_state_only_if_they_were_exported_to(shared, expected):
     x = torch.ones(2)
     data = programs.export(
-        {"up": (Counter(1), (x,)), "down": (Counter(-2), (x,))},
+        {"up": (Stepper(1), (x,)), "down": (Stepper(-2), (x,))},
         {"input0_scale": 0.1, "input0_zp": -3},
         memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=shared),
         emit_mutable_buffer_names=shared,
@@ -234,6 +239,12 @@ def test_foreign_newer_and_truncated_files_are_named():
     ]:
         with pytest.raises(FileFormatError, match=message):
             nxp_backend.load(damaged)
+
+
+def test_damaged_files_get_our_errors_and_never_a_crash():
+    files = [programs.mixed(), programs.accumulator()]
+    outcomes = Counter(fuzz_pte.outcome(fuzz_pte.mutated(files[seed % 2], seed)) for seed in range(600))
+    assert outcomes["FileFormatError"] > 100 and outcomes["ran"] > 20
 
 
 def test_a_missing_compiler_and_an_unwritable_cache_are_explained(monkeypatch, tmp_path):

@@ -10,9 +10,11 @@
 
 #include <algorithm>
 #include <csetjmp>
+#include <csignal>
 #include <cstring>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 using namespace executorch::extension;
@@ -41,14 +43,24 @@ struct Session {
   std::optional<Result<Method>> method;
 };
 
-PalImpl platform;                  // What other users of ExecuTorch in this process still get.
-thread_local std::jmp_buf* escape;  // Set while this thread is inside the bridge.
+// What the rest of the process still gets.
+PalImpl platform;
+struct sigaction arithmetic_trap;
+
+thread_local std::jmp_buf* escape;  // Set while this thread is inside ExecuTorch on our behalf.
 thread_local std::string complaints;
 thread_local Serve serve;
 
 void on_abort() {
   if (escape) std::longjmp(*escape, 1);
   platform.abort();
+}
+
+// Kernels divide by arguments such as a stride without checking them.
+void on_arithmetic_trap(int number) {
+  if (escape) std::longjmp(*escape, number);
+  sigaction(number, &arithmetic_trap, nullptr);
+  raise(number);
 }
 
 void on_log(et_timestamp_t time, et_pal_log_level_t level, const char* file, const char* function, size_t line,
@@ -65,12 +77,16 @@ const char* guarded(Action action) {
   volatile Error error = Error::Internal;
   complaints.clear();
   escape = &here;
-  if (!setjmp(here)) {
-    try {
-      error = action();
-    } catch (const std::exception& exception) {
-      complaints = exception.what();
-    }
+  switch (setjmp(here)) {
+    case 0:
+      try {
+        error = action();
+      } catch (const std::exception& exception) {
+        complaints = exception.what();
+      }
+      break;
+    case SIGFPE:
+      complaints = "A kernel divided by zero";
   }
   escape = nullptr;
   if (error == Error::Ok) return nullptr;
@@ -91,7 +107,11 @@ struct NxpBackend final : BackendInterface {
       auto tensor = value->toTensor();
       arguments.push_back({tensor.mutable_data_ptr(), tensor.nbytes(), {}});
     }
-    return serve(payload, arguments.data(), arguments.size()) ? Error::Ok : Error::Internal;
+    // Nothing may jump over Python's frames, and Python may come back into the bridge to free another model.
+    std::jmp_buf* outer = std::exchange(escape, nullptr);
+    bool served = serve(payload, arguments.data(), arguments.size());
+    escape = outer;
+    return served ? Error::Ok : Error::Internal;
   }
 } backend;
 
@@ -129,15 +149,16 @@ extern "C" {
 
 const char* nxp_start() {
   runtime_init();
-  platform = *get_pal_impl();
-  PalImpl ours = platform;
-  ours.init = nullptr;
-  ours.abort = on_abort;
-  ours.emit_log_message = on_log;
-  return guarded([&] {
-    register_pal(ours);
-    return register_backend({"NxpBackend", &backend});
-  });
+  // Changed in place, because register_pal prints a warning on the user's terminal.
+  PalImpl& current = *const_cast<PalImpl*>(get_pal_impl());
+  platform = current;
+  current.abort = on_abort;
+  current.emit_log_message = on_log;
+  struct sigaction trap = {};
+  trap.sa_handler = on_arithmetic_trap;
+  trap.sa_flags = SA_NODEFER;
+  sigaction(SIGFPE, &trap, &arithmetic_trap);
+  return guarded([&] { return register_backend({"NxpBackend", &backend}); });
 }
 
 Session* nxp_new() { return new Session; }
@@ -154,7 +175,9 @@ const char* nxp_load(Session* session, const Buffer* file, const char* name, con
     auto& loader = session->loader.emplace(file->data, file->nbytes);
     auto& program = session->program.emplace(Program::load(&loader, Program::Verification::InternalConsistency));
     if (!program.ok()) return program.error();
-    for (size_t i = 0; i < count; i++) session->spans.emplace_back(static_cast<uint8_t*>(planned[i].data), planned[i].nbytes);
+    for (size_t i = 0; i < count; i++) {
+      session->spans.emplace_back(static_cast<uint8_t*>(planned[i].data), planned[i].nbytes);
+    }
     session->planned.emplace(Span<Span<uint8_t>>(session->spans.data(), count));
     session->memory.emplace(&session->allocator, &*session->planned, &session->temporary);
     return session->method.emplace(program->load_method(name, &*session->memory)).error();
@@ -173,9 +196,11 @@ const char* nxp_run(Session* session, Serve callback, const Buffer* inputs, Buff
     }
     Error error = Error::Ok;
     for (size_t i = 0; i < kMaxInstructions && error == Error::Ok; i++) error = method.step();
-    ET_CHECK_OR_RETURN_ERROR(error != Error::Ok, InvalidProgram, "It did not end in %zu instructions", kMaxInstructions);
+    ET_CHECK_OR_RETURN_ERROR(error != Error::Ok, InvalidProgram, "No end in %zu instructions", kMaxInstructions);
     if (error != Error::EndOfMethod) return error;
-    for (size_t i = 0; i < method.outputs_size(); i++) ET_CHECK_OK_OR_RETURN_ERROR(get_output(method.get_output(i), outputs[i]));
+    for (size_t i = 0; i < method.outputs_size(); i++) {
+      ET_CHECK_OK_OR_RETURN_ERROR(get_output(method.get_output(i), outputs[i]));
+    }
     return method.reset_execution();
   });
 }

@@ -27,10 +27,14 @@ class LoadedModel:
     def methods(self) -> Mapping[str, Method]:
         return self._pte.methods
 
-    def run(self, *inputs: Any, method: str = "forward") -> tuple[torch.Tensor, ...]:
+    def run(self, *inputs: Any, method: str = "forward", **named: Any) -> tuple[torch.Tensor, ...]:
         """Takes what the PyTorch model took, nested or flat, and gives its outputs as a flat tuple."""
         described = self._pte.method(method)
-        arrays = stored_inputs(described, inputs)
+        keywords = list(described.arguments.children or ())[len(inputs) :]
+        if named and named.keys() != set(keywords):
+            known = [key for key in described.arguments.children or () if isinstance(key, str)]
+            raise DataError(f"The model was exported with the keyword arguments {known}, not {list(named)}.")
+        arrays = stored_inputs(described, (*inputs, *(named[key] for key in keywords if named)))
         with self._lock:
             results = self._sessions[method].run(arrays)
         return tuple(_tensor(info, *result) for info, result in zip(described.outputs, results) if info.dtype)

@@ -83,10 +83,11 @@ def parse(data: bytes) -> list[Plan]:
             raise FileFormatError(f"The .pte has format {data[4:8].decode()}, and this release reads only ET12.")
         hint = " It is a .tflite, which Simulator runs." if data[4:8] == b"TFL3" else ""
         raise FileFormatError(f"This is not an ExecuTorch program (.pte).{hint}")
-    size, segments_start = len(data), 0
+    size = segments_start = len(data)
     if data[8:12] == b"eh00" and len(data) >= 32:
         size, segments_start = struct.unpack_from("<QQ", data, 16)
         need(size <= len(data), "it has been cut short")
+        need(size <= segments_start, "its segments overlap its program")
     root = Flatbuffer(data, size).root()
     if version := root.number(0, "I"):
         raise FileFormatError(f"The .pte has schema version {version}, and this release reads only version 0.")
@@ -103,6 +104,13 @@ def _item(items: Sequence[_Item], index: int, what: str) -> _Item:
     return items[index]
 
 
+def _name(table: Table) -> str:
+    """The runtime takes names as C strings, so it must not see another one than we do."""
+    name = table.text(0)
+    need(name and name.isprintable(), "a name is missing or garbled")
+    return name
+
+
 class _Storage:
     """Where in the file the constants, initial values and payloads lie."""
 
@@ -114,7 +122,7 @@ class _Storage:
         self.constants = (root.has(5) and self._split(root.table(5))) or [table.span(0) for table in root.tables(2)]
         self.initial_values = [self._split(table) for table in root.tables(6)]
         for named in root.tables(7):
-            need(named.has(0), "a piece of named data has no name")
+            _name(named)
             _item(self.segments, named.number(1, "I"), "segment")
 
     def _split(self, table: Table) -> list[range]:
@@ -126,18 +134,18 @@ def _plan(table: Table, storage: _Storage) -> Plan:
     need(sizes and min(sizes) >= 0, "a planned buffer has no size")
     encoded = table.tables(2)
     values = tuple(_value(value, sizes, storage) for value in encoded)
-    _check_lists(encoded, values)
+    lists = _lists(encoded, values)
     inputs, outputs = table.numbers(3, "i"), table.numbers(4, "i")
-    operators = [".".join(filter(None, (op.text(0), op.text(1)))) for op in table.tables(6)]
+    operators = [_name(op) + f".{op.text(1)}" * bool(op.text(1)) for op in table.tables(6)]
     delegates = [_delegate(delegate, storage) for delegate in table.tables(7)]
     calls = tuple(call for chain in table.tables(5) for call in _calls(chain, operators, delegates, len(values)))
     for index in (*inputs, *outputs, *(index for call in calls for index in call.arguments)):
         _item(values, index, "value")
     called = {id(call.callee) for call in calls}
     need(all(id(delegate) in called for delegate in delegates), "a delegate is never called")
-    need(table.has(0) and "\0" not in table.text(0), "a method has no name")
+    _check_storage(values, lists, {*inputs, *outputs}, calls)
     trees = (table.table(1).text(0), table.table(1).text(1)) if table.has(1) else ("", "")
-    return Plan(table.text(0), *trees, values, inputs, outputs, calls, sizes[1:])
+    return Plan(_name(table), *trees, values, inputs, outputs, calls, sizes[1:])
 
 
 def _value(table: Table, buffer_sizes: Sequence[int], storage: _Storage) -> Value:
@@ -154,14 +162,31 @@ def _value(table: Table, buffer_sizes: Sequence[int], storage: _Storage) -> Valu
     return table.table(1).text(0) if kind == _STRING else None
 
 
-def _check_lists(encoded: Sequence[Table], values: Sequence[Value]) -> None:
-    for table in encoded:
+def _lists(encoded: Sequence[Table], values: Sequence[Value]) -> dict[int, list[int]]:
+    """The items of each list of other values."""
+    lists = {}
+    for index, table in enumerate(encoded):
         kind = table.number(0, "B")
         if kind in (_INTS, _TENSORS, _OPTIONAL_TENSORS):
-            for index in table.table(1).numbers(0, "q" if kind == _INTS else "i"):
-                item = None if (kind, index) == (_OPTIONAL_TENSORS, -1) else _item(values, index, "value")
-                wanted = {_INTS: int, _TENSORS: Tensor}.get(kind, (Tensor, type(None)))
-                need(isinstance(item, wanted), "a list has an item of the wrong kind")
+            items = table.table(1).numbers(0, "q" if kind == _INTS else "i")
+            lists[index] = [item for item in items if (kind, item) != (_OPTIONAL_TENSORS, -1)]
+            wanted = {_INTS: int, _TENSORS: Tensor}.get(kind, Tensor | None)
+            need(all(isinstance(_item(values, i, "value"), wanted) for i in lists[index]), "a list has a stray item")
+    return lists
+
+
+def _check_storage(
+    values: Sequence[Value], lists: dict[int, list[int]], given: set[int], calls: Sequence[Call]
+) -> None:
+    """A tensor with no memory of its own has to get some from the caller, or as a view, before a kernel sees it."""
+    homeless = {
+        i for i, v in enumerate(values) if isinstance(v, Tensor) and v.nbytes and not (v.place or v.data)
+    } - given
+    for call in calls:
+        if isinstance(call.callee, str) and call.callee.startswith(("move", "executorch_prim::")):
+            homeless.discard(call.arguments[-1])
+        used = (item for index in call.arguments for item in lists.pop(index, (index,)))
+        need(homeless.isdisjoint(used), "a tensor has no memory")
 
 
 def _tensor(table: Table, buffer_sizes: Sequence[int], storage: _Storage) -> Tensor:
@@ -199,7 +224,7 @@ def _delegate(table: Table, storage: _Storage) -> Delegate:
     specs = table.tables(2)
     need(all(spec.has(0) and spec.has(1) for spec in specs), "a compile spec is incomplete")
     options = {spec.text(0): spec.text(1) for spec in specs}
-    return Delegate(table.text(0), _item(pool, reference.number(1, "I"), "payload"), options)
+    return Delegate(_name(table), _item(pool, reference.number(1, "I"), "payload"), options)
 
 
 def _calls(chain: Table, operators: Sequence[str], delegates: Sequence[Delegate], value_count: int) -> list[Call]:
