@@ -106,7 +106,7 @@ def test_what_tflite_micro_cannot_run_is_named(tmp_path):
 
     for data, message in [
         (programs.mixed(), r"aten::amax.out, aten::embedding.out, aten::sin.out outside"),
-        (programs.program(exp, torch.zeros(4)), "no integer kernel for EXP"),
+        (programs.program(exp, torch.zeros(4)), "TFLite Micro.*EXP|EXP.*TFLite Micro"),
         (programs.program(Echo(programs.convolution_graph()), IMAGE), "Output 1 does not come from the partition"),
         (programs.program(torch.nn.ReLU(), IMAGE), "no NxpBackend partition"),
     ]:

@@ -5,17 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import FileFormatError, ToolError, UnsupportedError
-from ..ir import Op
 from ..memory import micro_arena
 from ..memory.liveness import aligned
 from ..runtime import Partition, Pte
-from ..targets import Target
+from ..targets import Target, micro_refusal
 from . import ethos_u, neutron, sources
 from .deployment import Deployment
 from .interface import Interface
 from .vendor import VendorModel, counted, operator_names, unpack
 
-_NO_INT8_KERNEL = (Op.EXP, Op.LOG)
 # Generous allowances for what the interpreter and the NPU's driver keep in the arena.
 _INTERPRETER_BYTES, _TENSOR_BYTES, _NPU_OPERATOR_BYTES = 4096, 256, 2048
 
@@ -50,10 +48,10 @@ def for_micro(
         )
         inputs = [model.listed_inputs.index(tensor) for tensor in model.inputs]
         outputs = [model.listed_outputs.index(tensor) for tensor in model.outputs]
-    if missing := [operator for operator in operators if operator in _NO_INT8_KERNEL]:
-        raise UnsupportedError(
-            f"TFLite Micro has no integer kernel for {counted(missing)}, which only the NPU can run."
-        )
+    for node in partition.model.graph.nodes:
+        if (cpu or node.op in operators) and (reason := micro_refusal(node)):
+            where = f" It is {node.origin}." if node.origin.operator else ""
+            raise UnsupportedError(f"{reason}, and this one would have to run on the CPU.{where}")
 
     names = [name + suffix for suffix in (".tflite", ".h", ".cpp", "_data.c", "_self_test.c")]
     deployment = Deployment(
