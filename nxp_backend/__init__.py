@@ -24,6 +24,7 @@ _HOMES = {
     "NxpQuantizer": "quantizer",
     "Simulator": "simulator",
     "compile": "compiler",
+    "inspect": "report",
     "load": "runtime",
     "quantize": "quantizer",
     "write_board_files": "deploy",

@@ -17,8 +17,12 @@ from .ir import Quantization
 from .partitioner.delegate_op import Call
 from .partitioner.lowered import Lowered
 from .partitioner.outline import output_names
+<<<<<<< Updated upstream
 from .quantizer.post_training import Quantized
 from .report import Report
+=======
+from .report import CompiledReport, Report
+>>>>>>> Stashed changes
 from .validation import validate
 
 
@@ -71,7 +75,7 @@ class CompiledModel:
 
     @cached_property
     def report(self) -> Report:
-        return Report(self.target, len(self.partitions), self.lowered.cpu_operators)
+        return CompiledReport(self)
 
     @cached_property
     def _runner(self) -> Runner:

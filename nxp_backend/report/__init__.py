@@ -1,17 +1,7 @@
-"""What became of a model."""
+"""What became of a model: in a terminal, as JSON and as one HTML page. Nothing here imports torch."""
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from .facts import CpuOperator
+from .report import Report
+from .sources import CompiledReport, inspect
 
-
-@dataclass(frozen=True)
-class Report:
-    target: str
-    partitions: int
-    cpu_operators: list[Any]
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    def __str__(self) -> str:
-        return "\n".join([f"{self.target}: {self.partitions} partitions", *map(str, self.cpu_operators)])
+__all__ = ["CompiledReport", "CpuOperator", "Report", "inspect"]

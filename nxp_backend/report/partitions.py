@@ -1,0 +1,84 @@
+"""Measures one partition."""
+
+from collections.abc import Iterator
+
+from .. import memory, tflite
+from ..ir import Arena, Graph, Node, Op, Tensor
+from ..memory.liveness import Block, aligned, profile
+from ..memory.tiling import multiply_adds
+from ..targets import Evidence, Target
+from . import cycles
+from .facts import Fusion, Layer, MemoryPlan, Partition, Placement
+
+_UNRECORDED = "The copy stays. Only the report of compile says why."
+
+
+def measure(
+    method: str, index: int, file_bytes: int, model: tflite.Model | memory.Plan, target: Target | None
+) -> Partition:
+    """A `Plan` knows more than a file does: why fusions were skipped, and what tiling cost."""
+    graph, offline = model.graph, model.offline
+    plan = model if isinstance(model, memory.Plan) else None
+    live = memory.live_bytes(graph, offline) if offline else _unplanned_live_bytes(graph)
+    micro = plan.micro if plan else memory.micro_arena(graph, offline) if offline else None
+    estimates = cycles.estimate(graph, target) if target and target.name in cycles.TARGETS else [None] * len(live)
+    return Partition(
+        method,
+        index,
+        file_bytes,
+        sum(map(len, {tensor.data.tobytes() for tensor in graph.tensors if tensor.data is not None})),
+        micro.head if micro else max(live),
+        micro.needed if micro else None,
+        plan.extra_work if plan else None,
+        tuple(_layer(*row, target) for row in zip(range(len(live)), graph.nodes, live, estimates)),
+        _memory_plan(graph, offline, memory.Rule.CONTIGUOUS, plan),
+        _memory_plan(graph, model.strided, memory.Rule.STRIDED, plan),
+    )
+
+
+def _unplanned_live_bytes(graph: Graph) -> list[int]:
+    blocks = (Block(*lifetime, 0, aligned(tensor.nbytes)) for tensor, lifetime in memory.lifetimes(graph).items())
+    return profile(blocks, len(graph.nodes)).tolist()
+
+
+def _layer(index: int, node: Node, live: int, estimate: int | None, target: Target | None) -> Layer:
+    weights = sum(tensor.nbytes for tensor in node.inputs if tensor.is_constant)
+    shape, dtype = node.output.shape, node.output.dtype.name
+    assumed = target is not None and node.op in target.operators and target.evidence(node) is Evidence.ASSUMED
+    return Layer(index, str(node.op), node.origin, shape, dtype, multiply_adds(node), weights, live, estimate, assumed)
+
+
+def _memory_plan(graph: Graph, arena: Arena | None, rule: memory.Rule, plan: memory.Plan | None) -> MemoryPlan | None:
+    if arena is None:
+        return None
+    roles = dict.fromkeys((node.output for node in graph.nodes if arena.is_free(node)), "view")
+    roles |= dict.fromkeys(graph.inputs, "input") | dict.fromkeys(graph.outputs, "output")
+
+    def placement(tensor: Tensor, lifetime: memory.Lifetime) -> Placement:
+        view = arena.accessors[tensor]
+        return Placement(*lifetime, view.offset, view.end - view.offset, tensor.shape, roles.get(tensor, "activation"))
+
+    fusions = _recorded_fusions(plan, rule) if plan else _visible_fusions(graph, arena)
+    return MemoryPlan(arena.size, tuple(placement(*item) for item in memory.lifetimes(graph).items()), tuple(fusions))
+
+
+def _recorded_fusions(plan: memory.Plan, rule: memory.Rule) -> Iterator[Fusion]:
+    for found in plan.fusions:
+        if found.rule is rule:
+            yield Fusion(
+                found.operator, found.origin, str(found.kind), str(found.outcome), found.reason, found.bytes_saved
+            )
+
+
+def _visible_fusions(graph: Graph, arena: Arena) -> Iterator[Fusion]:
+    for index, node in enumerate(graph.nodes):
+        if node.op.name not in memory.Kind.__members__:
+            continue
+        if node.op is Op.CONCATENATION:
+            copied = [part.nbytes for part, _ in arena.moves(node)]
+            saved = node.output.nbytes - sum(copied)
+            made = f"{len(node.inputs) - len(copied)} of {len(node.inputs)} inputs lie inside the output."
+        else:
+            saved, made = node.output.nbytes * arena.is_free(node), "The output is a view of its source."
+        outcome, reason = (memory.Outcome.MADE, made) if saved else (memory.Outcome.SKIPPED, _UNRECORDED)
+        yield Fusion(index, node.origin, str(memory.Kind[node.op.name]), str(outcome), reason, saved)

@@ -1,0 +1,235 @@
+"""What a report says, in words and tables."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..targets.target import FIRMWARE_RESERVE
+from . import cycles
+from .facts import Fusion, Layer, MemoryPlan, Partition, Port
+from .layout import Cell, Headline, Row, Section, Table, Tone, amount, counted, dimensions, duration, size
+from .report import Report
+
+Parts = Iterator[Table | str]
+PLANS = {
+    "offline": ("Offline plan", "Contiguous, aligned views. Stock TFLite Micro uses it."),
+    "strided": ("Strided plan", "Views with gaps too. Only the simulator uses it, as a model of the NPU."),
+}
+
+
+def subtitle(report: Report) -> str:
+    return f"{report.chip.chip}, {report.chip.npu}" if report.chip else "no target"
+
+
+def headlines(report: Report) -> Iterator[Headline]:
+    left, partitions = len(report.cpu_operators), counted(len(report.partitions), "partition")
+    if not report.partitions and report.other_delegates:
+        yield Headline("Delegation", Cell(report.other_delegates[0]), "its payload is opaque")
+    elif not report.partitions:
+        yield Headline("Delegation", Cell("Nothing on the NPU", "bad"), counted(left, "CPU operator"))
+    elif left or report.other_delegates:
+        others = counted(len(report.other_delegates), "other delegate")
+        yield Headline("Delegation", Cell(counted(left, "CPU operator") if left else others, "warn"), partitions)
+    elif report.chip:
+        yield Headline("Delegation", Cell("All on the NPU", "good"), f"{partitions}, {len(report.layers):,} operators")
+    ram, flash = report.ram, report.flash
+    if report.partitions or not report.other_delegates:
+        at_least = "at least " * (bool(report.partitions) and ram.arena_bytes is None)
+        yield _against("RAM", ram.total_bytes, ram.budget_bytes, "budget", at_least, "no SRAM budget")
+    yield _against(
+        "Flash", flash.file_bytes, flash.chip_bytes, "on the chip", "", f"{size(flash.weight_bytes)} of weights"
+    )
+    if estimate := report.estimate:
+        yield Headline(
+            "NPU time, estimated", Cell(duration(estimate.milliseconds)), f"{amount(estimate.cycles)} cycles"
+        )
+
+
+def _against(label: str, used: int, limit: int | None, of: str, prefix: str, otherwise: str) -> Headline:
+    if not limit:
+        return Headline(label, Cell(prefix + size(used)), otherwise)
+    value = Cell(prefix + size(used), "bad" if used > limit else "", min(used / limit, 1))
+    return Headline(label, value, f"{_percent(used / limit)} of {size(limit)} {of}")
+
+
+def _percent(share: float) -> str:
+    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def sections(report: Report) -> list[Section]:
+    found = [
+        Section("cpu", "CPU operators", [*_cpu_operators(report)]),
+        Section("memory", "Memory", [*_memory(report)]),
+        Section("partitions", "Partitions", [*_partitions(report)]),
+        Section("assumptions", "Assumed about the chip", [*_assumptions(report)]),
+        Section("fusions", "Fusions", [*_fusions(report)]),
+        Section("layers", "Layers", [*_layers(report)]),
+    ]
+    return [section for section in found if section.parts]
+
+
+def partition_name(report: Report, partition: Partition) -> str:
+    several = any(other.method != partition.method for other in report.partitions)
+    return f"{partition.method}, partition {partition.index}" if several else f"Partition {partition.index}"
+
+
+def _cpu_operators(report: Report) -> Parts:
+    left = report.cpu_operators
+    if any(item.reason for item in left):
+        rows = [(item.operator, item.module, item.source, item.reason, item.remedy) for item in left]
+        yield Table(["`Operator", "`Module", "`Source", "Reason", "Remedy"], rows)
+    elif left:
+        yield "A .pte holds only their names. The report of compile gives each one's module, reason and remedy."
+        counts = Counter(item.operator for item in left)
+        yield Table(["`Operator", ">Calls"], [(name, f"{count:,}") for name, count in counts.items()])
+
+
+def _memory(report: Report) -> Parts:
+    ram, flash = report.ram, report.flash
+
+    def row(label: str, count: int | None, note: str, tone: Tone = "") -> list[Row]:
+        return [] if count is None else [(label, Cell(f"{count:,}", tone), note)]
+
+    unplanned = ram.arena_bytes is None
+    over: Tone = "bad" if ram.budget_bytes and ram.total_bytes > ram.budget_bytes else ""
+    default = report.chip and ram.budget_bytes == report.chip.sram_budget
+    rows = [
+        *row(
+            "Activations",
+            ram.activation_bytes,
+            "at least: the file has no plan" if unplanned else "TFLite Micro's head",
+        ),
+        *row("Arena", ram.arena_bytes, "with the interpreter's state; enough for TFLite Micro to allocate"),
+        *row("ExecuTorch's buffers", ram.executorch_bytes, "inputs, outputs, state and CPU operators"),
+        *row("In all", ram.total_bytes, "over the budget" if over else "", over),
+        *row("Budget", ram.budget_bytes, f"SRAM less {size(FIRMWARE_RESERVE)} for firmware" if default else "as given"),
+    ]
+    stored = [
+        *row("Weights", flash.weight_bytes, "each stored once"),
+        *row("File", flash.file_bytes, "what goes into flash"),
+        *row("Chip's flash", flash.chip_bytes, "the file does not fit" * (flash.file_bytes > (flash.chip_bytes or 0))),
+    ]
+    if report.partitions:
+        peak = max((partition.peak for partition in report.partitions), key=lambda layer: layer.live_bytes)
+        yield f"The most is live at {peak}: {peak.live_bytes:,} bytes. A vendor's compiler plans its own arena."
+        yield Table(["RAM", ">Bytes", ""], rows)
+        yield Table(["Flash", ">Bytes", ""], stored)
+
+
+def _partitions(report: Report) -> Parts:
+    rows = [
+        (
+            partition_name(report, partition),
+            f"{len(partition.layers):,}",
+            amount(sum(layer.multiply_adds for layer in partition.layers)),
+            size(partition.weight_bytes),
+            size(partition.arena_bytes) if partition.arena_bytes else "",
+            f"tiled, for {partition.extra_work:.1%} more multiply-adds" if partition.extra_work else "",
+        )
+        for partition in report.partitions
+    ]
+    if rows:
+        yield Table(["", ">Operators", ">Multiply-adds", ">Weights", ">Arena", ""], rows)
+    for name, count in Counter(report.other_delegates).items():
+        yield f"{name} runs {counted(count, 'partition')}, which this report cannot look into."
+    ports = [*(("Input", port) for port in report.inputs), *(("Output", port) for port in report.outputs)]
+    several = len({port.method for _, port in ports}) > 1
+    rows_of_ports = [(side, f"{port.method}: " * several + port.name, *_describe(port)) for side, port in ports]
+    yield Table(["", "`Name", "Shape", "Type", "Layout", "Quantization"], rows_of_ports)
+
+
+def _describe(port: Port) -> list[str]:
+    encoding = f"scale {port.scale:.6g}, zero point {port.zero_point}" if port.scale else ""
+    return [dimensions(port.shape), port.dtype, port.layout, encoding]
+
+
+def _assumptions(report: Report) -> Parts:
+    if found := report.assumptions:
+        rows = [(Cell(a.subject, "warn"), f"{a.count:,}", a.first.module or str(a.first), a.detail) for a in found]
+        yield Table(["What", ">Uses", "`First in", ""], rows)
+
+
+def plans_of(partition: Partition) -> Iterator[tuple[str, MemoryPlan]]:
+    return ((key, plan) for key in PLANS if (plan := getattr(partition, key)))
+
+
+def _fusions(report: Report) -> Parts:
+    found: dict[str, list[tuple[Partition, Fusion]]] = {key: [] for key in PLANS}
+    for partition in report.partitions:
+        for key, plan in plans_of(partition):
+            found[key] += [(partition, fusion) for fusion in plan.fusions]
+    if not any(found.values()):
+        return
+    summary, tables = [], []
+    for key, (title, meaning) in PLANS.items():
+        outcomes = Counter(fusion.outcome for _, fusion in found[key])
+        saved = sum(fusion.bytes_saved for _, fusion in found[key])
+        summary.append((title, *(f"{outcomes[o]:,}" for o in ("made", "composed", "skipped")), f"{saved:,}", meaning))
+        rows = [_fusion_row(report, *item) for item in found[key]]
+        importance = _importance([fusion for _, fusion in found[key]])
+        tables.append(Table([">#", "Copy", "`From", "Outcome", ">Bytes saved", "Why"], rows, title, importance))
+    yield Table(["", ">Made", ">Composed", ">Skipped", ">Bytes not copied", ""], summary)
+    if tables[0].rows == tables[1].rows:
+        tables = [replace(tables[0], title="Both plans")]
+    yield from (table for table in tables if table.rows)
+
+
+def _importance(fusions: list[Fusion]) -> list[float]:
+    """One skip for each kind of reason, and then the largest savings."""
+    kinds = {re.sub(r"[\d,.]+", "", f.reason): f for f in reversed(fusions) if f.outcome == "skipped"}
+    return [math.inf if any(f is first for first in kinds.values()) else f.bytes_saved for f in fusions]
+
+
+def _fusion_row(report: Report, partition: Partition, fusion: Fusion) -> Row:
+    outcome = Cell(fusion.outcome, "warn" if fusion.outcome == "skipped" else "good")
+    layer = partition.layers[fusion.operator]
+    return (
+        _number(report, partition, layer.index),
+        fusion.kind,
+        layer.place,
+        outcome,
+        f"{fusion.bytes_saved:,}",
+        fusion.reason,
+    )
+
+
+def _number(report: Report, partition: Partition, index: int) -> str:
+    return f"{partition.index}.{index}" if len(report.partitions) > 1 else str(index)
+
+
+def effort(layer: Layer) -> int:
+    """The best measure that there is of the time that a layer takes."""
+    return layer.multiply_adds if layer.estimated_cycles is None else layer.estimated_cycles
+
+
+def _layers(report: Report) -> Parts:
+    if not report.partitions:
+        return
+    if report.estimate:
+        yield (
+            "Cycles are estimates, fitted to published timings of whole networks. Left out of the fit, a network is off "
+            f"by {cycles.LEAVE_ONE_OUT_ERROR:.0%} on average and {cycles.WORST_LEAVE_ONE_OUT_ERROR:.0%} at worst. "
+            "Single layers are less certain, and CPU operators are not counted."
+        )
+    elif report.chip:
+        yield f"For the {report.chip.chip}, deploying gives Vela's estimate of the cycles."
+    efforts = list(map(effort, report.layers))
+    total, most = sum(efforts) or 1, max(efforts) or 1
+    rows = [
+        (
+            _number(report, partition, layer.index),
+            layer.op,
+            layer.place,
+            dimensions(layer.shape) + f" {layer.dtype}" * (layer.dtype != "int8"),
+            size(layer.live_bytes),
+            amount(layer.multiply_adds) if layer.multiply_adds else "",
+            "" if layer.estimated_cycles is None else f"{layer.estimated_cycles:,}",
+            Cell(f"{effort(layer) / total:.1%}", share=effort(layer) / most),
+        )
+        for partition in report.partitions
+        for layer in partition.layers
+    ]
+    headings = [">#", "Operator", "`From", "Output", ">Live", ">Multiply-adds", ">Est. cycles", ">Share"]
+    yield Table(headings, rows, importance=efforts)
