@@ -129,6 +129,15 @@ def _flattening_linear(f):
     f.operator("FULLY_CONNECTED", [f.input(2, 3, 3, 4), _weights(f, 5, 36), -1], [f.tensor(2, 5)], "FullyConnected")
 
 
+def _keras_flatten(f):
+    x, integers = f.input(1, 3, 4), {"dtype": "int32", "scales": ()}
+    shape = f.operator("SHAPE", [x], [f.tensor(3, **integers)], "Shape", outType=schema.TensorType.INT32)
+    bounds = [f.constant([value]) for value in (0, 1, 1)]
+    batch = f.operator("STRIDED_SLICE", [shape, *bounds], [f.tensor(**integers)], "StridedSlice", shrinkAxisMask=1)
+    flat = f.operator("PACK", [batch, f.constant(12)], [f.tensor(2, **integers)], "Pack", valuesCount=2)
+    f.operator("RESHAPE", [x, flat], [f.tensor(1, 12)])
+
+
 def _unpack(f):
     f.operator("UNPACK", [f.input(3, 2, 4)], [f.tensor(3, 4), f.tensor(3, 4)], "Unpack", axis=1, num=2)
 
@@ -143,6 +152,7 @@ FOREIGN = {
     "masked slice": _masked_slice,
     "grouped convolution": _grouped,
     "flattening linear": _flattening_linear,
+    "keras flatten": _keras_flatten,
     "split": _split,
     "split_v": _split_v,
     "unpack": _unpack,

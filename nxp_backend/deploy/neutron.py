@@ -6,14 +6,13 @@ from pathlib import Path
 
 import flatbuffers
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 
 from ..errors import ToolError, UnsupportedError
 from ..runtime import Partition
 from ..tflite import without_plans
 from ..tflite.vocabulary import IDENTIFIER
 from . import neutron_sdk
-from .vendor import Delegate, VendorModel, operator_names, padded, run_python, unpack
+from .vendor import Delegate, VendorModel, padded, run_python, unpack
 
 OPERATOR = "NeutronGraph"
 _TOOL = "NXP's Neutron compiler"
@@ -42,15 +41,9 @@ def run_sdk(partition: Partition) -> VendorModel:
 
 
 def _as_the_sdk_wants(payload: bytes) -> bytes:
-    """Without memory plans, with a name for every tensor, and with each RESHAPE's shape as its second input."""
+    """Without memory plans, and with a name for every tensor."""
     model = unpack(without_plans(payload))
     (subgraph,) = model.subgraphs
-    for name, operator in zip(operator_names(model), subgraph.operators):
-        if name == "RESHAPE" and len(operator.inputs) == 1:
-            shape = np.array(subgraph.tensors[operator.outputs[0]].shape, "<i4")
-            operator.inputs = [operator.inputs[0], len(subgraph.tensors)]
-            subgraph.tensors.append(schema.TensorT([shape.size], schema.TensorType.INT32, len(model.buffers)))
-            model.buffers.append(schema.BufferT(shape.view(np.uint8)))
     for index, tensor in enumerate(subgraph.tensors):
         tensor.name = tensor.name or f"constant{index}"
     builder = flatbuffers.Builder(len(payload))

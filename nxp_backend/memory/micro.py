@@ -28,6 +28,7 @@ _OPERANDS = {
     Op.ARG_MAX: ("axis",),
     Op.MIRROR_PAD: ("pads",),
     Op.PAD: ("pads",),
+    Op.RESHAPE: ("shape",),
     Op.SLICE: ("begin", "size"),
     Op.TRANSPOSE: ("perm",),
 }

@@ -140,10 +140,10 @@ def binary_formula(node: Node) -> Any:
     squares = node.op is Op.SQUARED_DIFFERENCE
     headroom = {8: 7, 16: 0}[out.bits] if squares else {8: 20, 16: 15}[out.bits]
     shared = 2 * max(a.scale, b.scale)
-    terms = [Aligned(q.zero_point, Multiplier.of(q.scale / shared)._replace(left=headroom)) for q in (a, b)]
+    first, second = (Aligned(q.zero_point, Multiplier.of(q.scale / shared)._replace(left=headroom)) for q in (a, b))
     step = shared / (1 << headroom)
     output = output_of(node, Multiplier.of((step * step if squares else step) / out.scale))
-    return {Op.ADD: Add, Op.SUB: Subtract, Op.SQUARED_DIFFERENCE: SquaredDifference}[node.op](*terms, output)
+    return {Op.ADD: Add, Op.SUB: Subtract, Op.SQUARED_DIFFERENCE: SquaredDifference}[node.op](first, second, output)
 
 
 def quantize_floats(x: Any, scale: Any, zero_point: Integers, low: Integers, high: Integers) -> Integers:

@@ -6,7 +6,7 @@ So the evaluator and the compiled kernels share one statement of the arithmetic.
 
 import math
 from functools import singledispatch
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, SupportsFloat
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -56,7 +56,7 @@ class Multiplier(NamedTuple):
     right: Integers
 
     @classmethod
-    def of(cls, real: float) -> Self:
+    def of(cls, real: SupportsFloat) -> Self:
         fraction, shift = math.frexp(min(max(float(real), -(2.0**30)), 2.0**30))
         mantissa = int(math.copysign(abs(fraction) * (1 << 31) + 0.5, fraction))
         if mantissa == 1 << 31:

@@ -57,7 +57,7 @@ def _relu6(u: _Unary) -> np.ndarray:
 
 def _leaky_relu(u: _Unary) -> np.ndarray:
     slope = Multiplier.of(u.x.q.scale * u.alpha / u.out.q.scale)
-    return np.where(u.values >= 0, Multiplier.of(u.ratio)(u.values), slope(u.values))
+    return slope(np.minimum(u.values, 0)) + Multiplier.of(u.ratio)(np.maximum(u.values, 0))
 
 
 def _through_floats(function: Callable[[np.ndarray], np.ndarray]) -> Callable[[_Unary], np.ndarray]:

@@ -132,6 +132,7 @@ def _fully_connected(o: Operator) -> None:
     if o.table("FullyConnectedOptions").weightsFormat:
         raise GraphError("has shuffled weights")
     x, weights, *bias = o.inputs
+    bias = [b if b.data is None else replace(b, shape=(b.size,), data=b.data.ravel()) for b in bias]
     if x.shape[-1] != weights.shape[-1]:
         x = o.reshape(x, (x.size // weights.shape[-1], weights.shape[-1]))
     o.emit_reshaped(Op.FULLY_CONNECTED, [x, weights, *bias], o.output, **_options(o, Op.FULLY_CONNECTED))

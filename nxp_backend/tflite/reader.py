@@ -3,9 +3,9 @@
 import math
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -106,6 +106,8 @@ class _Reader:
         self.count = _at_most(self.subgraph.TensorsLength(), MAX_TENSORS, "tensors")
         self.tensors: dict[int, Tensor] = {}
         self.scales = 0
+        # Keras models work out shapes as they run. They are not needed, since every tensor states its own.
+        self.shapes: set[Tensor] = set()
 
     def read_metadata(self) -> dict[str, bytes]:
         count = _at_most(self.root.MetadataLength(), _MAX_METADATA, "metadata entries")
@@ -163,6 +165,10 @@ class _Reader:
         name = names[_below(table.OpcodeIndex(), len(names), "operator code")]
         inputs = [self.tensor(i) for i in self.listed(table.InputsAsNumpy()) if i != -1]
         outputs = [self.tensor(i) for i in self.listed(table.OutputsAsNumpy())]
+        activations = {tensor for tensor in inputs if not tensor.is_constant}
+        if name == "SHAPE" or (activations and activations <= self.shapes):
+            self.shapes.update(outputs)
+            return []
         options = (_TABLE_NAMES.get(table.BuiltinOptionsType(), ""), table.BuiltinOptions())
         try:
             return decode(Operator(name, inputs, outputs, *options, origin))
@@ -198,18 +204,16 @@ class _Reader:
         graph = Graph(inputs, tuple(nodes), outputs)
         verify(graph)
         check_operands(graph)
-        return self.with_plans(Model(graph))
+        used = set(graph.tensors)
+        activations = {index: t for index, t in self.tensors.items() if t in used and not t.is_constant}
+        if not set(activations.values()).issuperset(node.output for node in nodes):
+            return Model(graph)  # An operator became several nodes, whose inner tensors no plan places.
+        offline = self.plan(metadata.OFFLINE, metadata.decode_offline, activations)
+        return Model(graph, offline, self.plan(metadata.STRIDED, metadata.decode_strided, activations))
 
-    def with_plans(self, model: Model) -> Model:
-        activations = {index: tensor for index, tensor in self.tensors.items() if not tensor.is_constant}
-        if not set(activations.values()).issuperset(node.output for node in model.graph.nodes):
-            return model  # An operator became several nodes, whose inner tensors no plan places.
-        for field, name, decoder in (
-            ("offline", metadata.OFFLINE, metadata.decode_offline),
-            ("strided", metadata.STRIDED, metadata.decode_strided),
-        ):
-            if name in self.metadata and (arena := decoder(self.metadata[name], activations, self.count)):
-                _at_most(arena.size, MAX_BYTES, "bytes of arena")
-                verify_bounds(arena)
-                model = replace(model, **{field: arena})
-        return model
+    def plan(self, name: str, decode_plan: Callable[..., Arena | None], activations: dict[int, Tensor]) -> Arena | None:
+        arena = decode_plan(self.metadata[name], activations, self.count) if name in self.metadata else None
+        if arena:
+            _at_most(arena.size, MAX_BYTES, "bytes of arena")
+            verify_bounds(arena)
+        return arena

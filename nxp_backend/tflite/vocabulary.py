@@ -112,7 +112,7 @@ SPELLINGS = {
     Op.GATHER: Spelling(2, 4, "GatherOptions", ("axis",)),
     Op.MIRROR_PAD: Spelling(2, 3, "MirrorPadOptions", ("symmetric",), ("pads",)),
     Op.PAD: Spelling(2, 3, operands=("pads",)),
-    Op.RESHAPE: Spelling(1, 1, "ReshapeOptions"),
+    Op.RESHAPE: Spelling(1, 1, operands=("shape",)),
     Op.SLICE: Spelling(2, 4, operands=("begin", "size")),
     Op.TRANSPOSE: Spelling(2, 5, operands=("perm",)),
 }

@@ -86,13 +86,12 @@ def _spell(node: Node) -> _Operator:
         case Op.FULLY_CONNECTED:
             spelled.options.keepNumDims = x.rank != 2
             spelled.version = max(spelled.version, 5 * (x.rank != 2), 6 * (inputs[2] is None))
+            if wide and node.inputs[1].q.per_channel:
+                spelled.version = 11  # tflite-runtime 2.14 gets this wrong with no error. Now it refuses the file.
         case Op.ADD | Op.SUB if wide:
             spelled.options.potScaleInt16 = False
         case Op.ARG_MAX:
             spelled.options.outputType = TENSOR_TYPES[node.output.dtype]
-        case Op.RESHAPE:
-            # As an option, the shape takes no tensor, and so none of TFLite Micro's arena.
-            spelled.options.newShape = list(node.output.shape)
         case Op.PAD if node["value"] != (x.quantization.zero_point if x.quantization else 0):
             spelled.name = "PADV2"
             inputs.append(_integers([node["value"]], x.dtype, x.quantization))

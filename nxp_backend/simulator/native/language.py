@@ -28,7 +28,7 @@ class Variable:
         self._slot = initial.kernel.reserve(initial.raw.type)
         self.set(initial)
 
-    def get(self) -> Value:
+    def get(self) -> Any:
         like = self._like
         return Value(like.kernel, like.kernel.builder.load(self._slot, typ=like.raw.type), like.dtype)
 
@@ -172,5 +172,5 @@ class Table:
             result = k.builder.insert_element(result, entry.raw, lane)
         return Value(k, result, dtype)
 
-    def vector(self, index: Any, lanes: int) -> Value:
+    def vector(self, index: Any, lanes: int) -> Any:
         return self.address.kernel.load(self.address + index * np.dtype(self.dtype).itemsize, self.dtype, lanes)

@@ -56,8 +56,12 @@ def _channel_outputs(p: Program, node: Node, weights: np.ndarray, zero: int, par
 
     def build() -> ChannelOutputs:
         output, channels = arithmetic.product_output(node), len(weights)
-        bias = sum((t.data for t in node.inputs[2:]), -zero * weights.sum(tuple(range(1, weights.ndim)), np.int64))
-        biases = p.constant(np.asarray(bias).astype(arithmetic.accumulator_type(node)))
+        bias = node.inputs[2].data if len(node.inputs) > 2 else 0
+        biases = p.constant(
+            (bias - zero * weights.sum(tuple(range(1, weights.ndim)), np.int64)).astype(
+                arithmetic.accumulator_type(node)
+            )
+        )
         parts = p.constant(np.broadcast_to(np.array(output.multiplier), (3, channels))).offset
         return ChannelOutputs(biases.offset, parts, parts + 4 * channels, parts + 8 * channels, *output[1:])
 

@@ -111,9 +111,10 @@ class Program:
         )
         dtypes = (_INTEGERS[out.itemsize], *(work if work.kind == "f" else _INTEGERS[v.itemsize] for v in operands))
         if vectors and repeated:
-            variant = (type(formula), self.machine.vector_bytes // work.itemsize, dtypes, repeated, work)
+            lanes = self.machine.vector_bytes // work.itemsize
         else:
-            variant = (type(formula), 1, dtypes, (False,) * len(every), work)
+            lanes, repeated = 1, (False,) * len(every)
+        variant: tuple[Any, ...] = (type(formula), lanes, dtypes, repeated, work)
         self.call(kernels.elementwise, variant, *sizes, *(view.offset for view in every), *strides, formula)
 
     def copy(self, out: Accessor, source: Accessor) -> Accessor:

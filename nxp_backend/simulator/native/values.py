@@ -95,7 +95,7 @@ class Value(NDArrayOperatorsMixin):
         if ufunc is np.negative:
             return 0 - self
         if ufunc is np.absolute:
-            return np.maximum(self, -self)
+            return self.__array_ufunc__(np.maximum, method, self, -self)
         builder, values = self.kernel.builder, self.alike(*operands)
         first, raws = values[0], [value.raw for value in values]
         if ufunc is np.floor_divide:  # Exact for int32 that are not negative, and unlike sdiv it runs in vectors.
