@@ -4,6 +4,7 @@ from .fusion import Fusion, Kind, Outcome, Rule
 from .liveness import Lifetime, lifetimes, live_bytes
 from .micro import MicroArena, micro_arena
 from .planner import Plan, plan
+from .tiling import multiply_adds
 from .verifier import verify_arena
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "lifetimes",
     "live_bytes",
     "micro_arena",
+    "multiply_adds",
     "plan",
     "verify_arena",
 ]

@@ -17,6 +17,7 @@ from .views import Slice, Step, embed, follow, slots, step_of
 VIEWS = frozenset({Op.SLICE, Op.RESHAPE, Op.TRANSPOSE})
 _COPIES = VIEWS | {Op.CONCATENATION}
 _ELEMENTWISE = UNARY | BINARY
+_FRAGMENTS = "the view would leave gaps in the arena that raise the memory peak"
 
 
 class Rule(StrEnum):
@@ -65,11 +66,23 @@ def overwritable(node: Node) -> list[Tensor]:
 
 
 class Forest:
-    """The views of a graph under one rule. No strided view may take the live bytes above `peak`."""
+    """The views of a graph under one rule."""
 
-    def __init__(self, graph: Graph, target: Target, rule: Rule, peak: int = 0, apart: Collection[Tensor] = ()) -> None:
-        self.apart = apart
-        self.graph, self.rule, self._target, self._peak = graph, rule, target, peak
+    def __init__(
+        self,
+        graph: Graph,
+        target: Target,
+        rule: Rule,
+        apart: Collection[Tensor] = (),
+        peak: int = 0,
+        plain: Collection[Tensor] = (),
+    ) -> None:
+        """The tensors in `apart` become views of no other, and those in `plain` stay contiguous and aligned.
+
+        No strided view may take the live bytes above `peak`.
+        """
+        self.graph, self.rule, self._target = graph, rule, target
+        self._apart, self._peak, self._plain = apart, peak, plain
         self.lifetimes = lifetimes(graph)
         self.accessors = {t: Accessor.dense(0, t.shape, t.dtype.itemsize) for t in self.lifetimes}  # from the root
         self.trees = {t: [t] for t in self.lifetimes}  # by root; parents come before their children
@@ -167,8 +180,8 @@ class Forest:
 
     def _derive(self, root: Tensor, parent: Tensor, steps: tuple[Step, ...]) -> dict[Tensor, Accessor]:
         """The accessors that a tree would have with its root linked to `parent`."""
-        if root in self.apart:
-            raise _Skip("the view would leave gaps in the arena that raise the memory peak")
+        if root in self._apart:
+            raise _Skip(_FRAGMENTS)
         moved: dict[Tensor, Accessor] = {}
         for tensor in self.trees[root]:
             if tensor is root:
@@ -201,6 +214,8 @@ class Forest:
                 raise _Skip(f"{node.op} on {self._target.name} cannot address a strided view")
             if accessor.strides[-1] not in (0, accessor.itemsize):
                 raise _Skip(f"{node.op} on {self._target.name} cannot address a view with gaps along its last axis")
+        if tensor in self._plain:
+            raise _Skip(_FRAGMENTS)
 
     def _check_neighbours(self, node: Node, moved: dict[Tensor, Accessor]) -> None:
         """A tensor that is larger than the part it holds covers other slots, which is safe only if they take turns."""

@@ -29,7 +29,11 @@ def hoist_aliases(graph: Graph, also: Collection[Tensor] = ()) -> Graph:
     aliases: dict[Tensor, list[Node]] = defaultdict(list)
     others = []
     for node in graph.nodes:
-        (aliases[node.inputs[0]] if (is_alias(node) and node.activations) or (node.op is Op.SLICE and node.output in also) else others).append(node)
+        (
+            aliases[node.inputs[0]]
+            if (is_alias(node) and node.activations) or (node.op is Op.SLICE and node.output in also)
+            else others
+        ).append(node)
     pending = [*(node for tensor in graph.inputs for node in aliases[tensor]), *others][::-1]
     nodes = []
     while pending:

@@ -1,142 +1,147 @@
 """Gives offsets to rigid groups of blocks, so that no two blocks share bytes at the same time.
 
-Under a given ceiling, each group goes where it touches its neighbours or the arena's ends for the most steps. Groups
-that stick out are then taken out with some of their neighbours and put back in another order, for as long as the
-effort lasts. If that fails, the ceiling rises.
+Under a ceiling, each group goes where it touches its neighbours or the arena's ends for the most steps. That alone
+reaches the bound for most models. Where a group sticks out, the groups around it are taken out and put back in
+another order; and if the bound stays out of reach, the ceiling comes down to it in steps from one that works.
 """
 
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from .liveness import Block, aligned
 
 _UNPLACED = -1
-F0=8;F1=16;F2=12;DIV=4;SHARES=(1.04,1.1,1.2,1.3);POW=1
-REACH=(1,4,10,25)
-LONGEST=(5,15,60,200)
-JIT=0.4
-FIRST=0.3
-NOISE=(0,0,0.1)
+_FAR = 1 << 60
+_LOOSER_CEILINGS = (1.04, 1.1, 1.2, 1.3)
+_CLOSE_ENOUGH = 1.002
 
 
-def place(groups: Sequence[Sequence[Block]], bound: int, effort: int) -> tuple[list[int], int]:
-    """The offsets, and the size that they need. `bound` is the most bytes live at once, which no placement beats.
+class Placement(NamedTuple):
+    size: int
+    offsets: list[int]
 
-    `effort` is the number of conflicts to examine, at most and about: the result never depends on the clock.
+
+def place(groups: Sequence[Sequence[Block]], goal: int, effort: int, hint: Placement | None = None) -> Placement:
+    """Stops at size `goal`, or after about `effort` conflicts have been examined: the clock never matters.
+
+    `hint` is a placement of similar groups, to start from.
     """
     packer = _Packer(groups)
-    effort = min(effort, 20_000 * len(groups))
-    size, offsets = packer.repair(packer.construct(bound), bound, effort // F0)
-    for share in SHARES:
-        ceiling = aligned(int(bound * share))
-        if ceiling < size and packer.work < effort // 2:
-            size, offsets = min((size, offsets), packer.repair(packer.construct(ceiling), ceiling, effort // F1))
-    step = (size - bound) // DIV
-    while size > bound * 1.002 and packer.work < effort:
-        ceiling = max(size - aligned(step + 1), bound)
-        reached = packer.repair(packer.squeeze(offsets, size, ceiling), ceiling, effort // F2)
-        if reached[0] > ceiling:
-            step = max(step // 2, (size - bound) // 10)
-        size, offsets = min((size, offsets), reached)
-    return offsets, size
+    best = packer.repair(packer.construct(goal), goal, 0)
+    if hint and best.size > hint.size:
+        best = min(best, packer.repair(packer.settle(hint.offsets, hint.size), hint.size, effort // 4))
+    for share in (1, *_LOOSER_CEILINGS):
+        ceiling = aligned(int(goal * share))
+        if ceiling < best.size and packer.work < effort // 2:
+            best = min(best, packer.repair(packer.construct(ceiling), ceiling, effort // (8 if share == 1 else 16)))
+    step = (best.size - goal) // 4
+    while best.size > goal * _CLOSE_ENOUGH and packer.work < effort:
+        ceiling = max(best.size - aligned(step + 1), goal)
+        best = min(best, packer.repair(packer.squeeze(best, ceiling), ceiling, effort // 12))
+        if best.size > ceiling:
+            step = max(step // 2, (best.size - goal) // 10)
+    return best
 
 
 class _Packer:
     def __init__(self, groups: Sequence[Sequence[Block]]) -> None:
+        self.groups, self.conflicts = range(len(groups)), _conflicts(groups)
         self.sizes = [max(block.high for block in group) for group in groups]
-        self.births = [min(block.first for block in group) for group in groups]
+        self.spans = [(min(block.first for block in group), max(block.last for block in group)) for group in groups]
         self.areas = [sum(_steps(block) * (block.high - block.low) for block in group) for group in groups]
         self.floor_steps = [sum(_steps(block) for block in group if block.low == 0) for group in groups]
-        self.ceiling_steps = [
-            sum(_steps(b) for b in group if b.high == size) for group, size in zip(groups, self.sizes)
-        ]
-        self.deaths = [max(block.last for block in group) for group in groups]
-        self.conflicts = _conflicts(groups)
-        # Orders of insertion. Lasting groups come first in the last two, and the rest follow in time or against it.
-        lasting = [len(group) > 2 or death - birth > 4 for group, birth, death in zip(groups, self.births, self.deaths)]
+        self.ceiling_steps = [sum(_steps(b) for b in group if b.high == top) for group, top in zip(groups, self.sizes)]
+        # Orders of insertion. In the first and last, lasting groups lead and the rest follow with or against time.
+        lasting = [len(group) > 2 or last - first > 4 for group, (first, last) in zip(groups, self.spans)]
+        end = max(last for _, last in self.spans)
         self.ranks = [
-            [-area if first else birth for area, first, birth in zip(self.areas, lasting, self.births)],
+            [-area if leads else first + 1 for area, leads, (first, _) in zip(self.areas, lasting, self.spans)],
             [-size for size in self.sizes],
             [-area for area in self.areas],
-            [-area if first else 10**9 - death for area, first, death in zip(self.areas, lasting, self.deaths)],
+            [-area if leads else end - last for area, leads, (_, last) in zip(self.areas, lasting, self.spans)],
         ]
         self.random = random.Random(0)
         self.work = 0
-        self.offsets: list[int] = []
 
     def construct(self, ceiling: int) -> list[int]:
-        everything = range(len(self.sizes))
-        starts = []
+        tries = []
         for rank in self.ranks:
-            self.offsets = [_UNPLACED] * len(everything)
-            self._insert(sorted(everything, key=rank.__getitem__), ceiling)
-            starts.append((self._excess(everything, ceiling), self.offsets))
-            if not starts[-1][0]:
+            offsets = [_UNPLACED] * len(rank)
+            self._insert(offsets, sorted(self.groups, key=rank.__getitem__), ceiling)
+            tries.append((self._excess(offsets, self.groups, ceiling), offsets))
+            if not tries[-1][0]:
                 break
-        return min(starts)[1]
+        return min(tries)[1]
 
-    def squeeze(self, offsets: list[int], size: int, ceiling: int) -> list[int]:
-        """Lowers the upper groups with the ceiling, and finds new places for the smaller of any two that collide."""
-        seam = size * self.random.uniform(0.3, 0.7)
-        return self.settle([at - (size - ceiling) * (at + own / 2 > seam or at + own > ceiling) for at, own in zip(offsets, self.sizes)], ceiling)
+    def squeeze(self, placement: Placement, ceiling: int) -> list[int]:
+        """Lowers the upper groups with the ceiling."""
+        seam, drop = placement.size * self.random.uniform(0.3, 0.7), placement.size - ceiling
+        pairs = zip(placement.offsets, self.sizes)
+        return self.settle([at - drop * (at + size / 2 > seam or at + size > ceiling) for at, size in pairs], ceiling)
 
     def settle(self, wishes: list[int], ceiling: int) -> list[int]:
-        offsets = self.offsets = [_UNPLACED] * len(wishes)
-        homeless = []
-        for group in sorted(range(len(wishes)), key=self.ranks[2].__getitem__):
+        """Grants the offsets wished for, and finds another for the smaller of any two groups that collide."""
+        offsets, homeless = [_UNPLACED] * len(wishes), []
+        for group in sorted(self.groups, key=self.areas.__getitem__, reverse=True):
             wish, conflicts = wishes[group], self.conflicts[group]
-            self.work += len(conflicts) // 2
-            if wish < 0 or any(0 <= offsets[other] and low < wish - offsets[other] < high for other, low, high, _, _ in conflicts):
+            self.work += 1 + len(conflicts) // 2
+            if wish < 0 or any(offsets[o] >= 0 and low < wish - offsets[o] < high for o, low, high, _, _ in conflicts):
                 homeless.append(group)
             else:
                 offsets[group] = wish
-        self._insert(homeless, ceiling)
+        self._insert(offsets, homeless, ceiling)
         return offsets
 
-    def repair(self, offsets: list[int], ceiling: int, effort: int) -> tuple[int, list[int]]:
-        """The smallest size reached, which may be above the ceiling, with its offsets."""
-        self.offsets, limit = offsets, self.work + effort
-        best = self._size(offsets), offsets[:]
-        while best[0] > ceiling and self.work < limit:
-            if self._repair(ceiling) and (size := self._size(offsets)) < best[0]:
-                best = size, offsets[:]
+    def repair(self, offsets: list[int], ceiling: int, effort: int) -> Placement:
+        """The smallest placement reached, which may still be above the ceiling."""
+        best, limit = Placement(self._size(offsets), offsets[:]), self.work + effort
+        while best.size > ceiling and self.work < limit:
+            if self._reshuffle(offsets, ceiling) and (size := self._size(offsets)) < best.size:
+                best = Placement(size, offsets[:])
         return best
 
     def _size(self, offsets: list[int]) -> int:
         return max(map(int.__add__, offsets, self.sizes))
 
-    def _excess(self, groups: Iterable[int], ceiling: int) -> int:
-        return sum(max(self.offsets[group] + self.sizes[group] - ceiling, 0) ** POW for group in groups)
+    def _excess(self, offsets: list[int], groups: Iterable[int], ceiling: int) -> int:
+        return sum(max(offsets[group] + self.sizes[group] - ceiling, 0) for group in groups)
 
-    def _repair(self, ceiling: int) -> bool:
-        """Tries one change, and keeps it unless more sticks out."""
-        rng, offsets = self.random, self.offsets
+    def _reshuffle(self, offsets: list[int], ceiling: int) -> bool:
+        """Places anew some of the groups that are live near one that sticks out. Undoes that if more sticks out."""
+        rng = self.random
+        self.work += len(offsets) // 3
         culprit = rng.choice([group for group, size in enumerate(self.sizes) if offsets[group] + size > ceiling])
-        self.work += len(offsets) // 8
-        reach, step = rng.choice(REACH), rng.randint(self.births[culprit], self.deaths[culprit])
-        first, last = step - rng.randint(0, reach), step + rng.randint(0, reach)
-        longest = rng.choice(LONGEST)
-        taken = [g for g, (birth, death) in enumerate(zip(self.births, self.deaths)) if g == culprit or (birth <= last and first <= death and death - birth <= longest * rng.random())]
-        before, excess = [offsets[group] for group in taken], self._excess(taken, ceiling)
+        step, reach, longest = (
+            rng.randint(*self.spans[culprit]),
+            rng.choice((1, 4, 10, 25)),
+            rng.choice((5, 15, 60, 200)),
+        )
+        start, stop = step - rng.randint(0, reach), step + rng.randint(0, reach)
+        taken = [
+            group
+            for group, (first, last) in enumerate(self.spans)
+            if (first <= stop and start <= last and last - first <= longest * rng.random()) or group == culprit
+        ]
+        rank = rng.choice(self.ranks)
+        taken.sort(key=lambda group: rank[group] * (rng.uniform(0.4, 1) if rank[group] < 0 else 1))
+        if rng.random() < 0.3:
+            taken.sort(key=culprit.__ne__)
+        before, excess = [offsets[group] for group in taken], self._excess(offsets, taken, ceiling)
         for group in taken:
             offsets[group] = _UNPLACED
-        rank = rng.choice(self.ranks)
-        taken_order = sorted(taken, key=lambda group: rank[group] * (rng.uniform(JIT, 1) if rank[group] < 0 else 1))
-        if rng.random() < FIRST:
-            taken_order.remove(culprit)
-            taken_order.insert(0, culprit)
-        self._insert(taken_order, ceiling, noise=rng.choice(NOISE))
-        if self._excess(taken, ceiling) <= excess:
+        self._insert(offsets, taken, ceiling, whim=rng.choice((0, 0, 0.1)))
+        if self._excess(offsets, taken, ceiling) <= excess:
             return True
         for group, offset in zip(taken, before):
             offsets[group] = offset
         return False
 
-    def _insert(self, groups: Iterable[int], ceiling: int, noise: float = 0) -> None:
-        offsets = self.offsets
+    def _insert(self, offsets: list[int], groups: Iterable[int], ceiling: int, whim: float = 0) -> None:
+        """Each group takes an end of a gap: the best, or with chance `whim` any. With no gap, it goes lowest."""
         for group in groups:
-            conflicts = self.conflicts[group]
+            conflicts, top = self.conflicts[group], ceiling - self.sizes[group]
             self.work += 8 + len(conflicts)
             forbidden = [
                 (at + low, at + high, under, over)
@@ -144,37 +149,24 @@ class _Packer:
                 if (at := offsets[other]) >= 0
             ]
             forbidden.sort()
-            top = ceiling - self.sizes[group]
+            options = []  # (steps of contact, -gap, -offset)
             offset, contact = 0, self.floor_steps[group]
-            options = []
-            for low, high, under, over in forbidden:
-                if offset <= low and offset <= top:
+            for low, high, under, over in [*forbidden, (_FAR, _FAR, 0, 0)]:
+                if offset <= low:
+                    if offset > top:
+                        break
                     end, end_contact = (low, under) if low < top else (top, self.ceiling_steps[group])
                     if end == offset:
                         options.append((contact + end_contact, 0, -offset))
                     else:
-                        options += [(contact, offset - end, -offset), (end_contact, offset - end, -end)]
+                        options += (contact, offset - end, -offset), (end_contact, offset - end, -end)
                 if high > offset:
                     offset, contact = high, over
                 elif high == offset:
                     contact += over
-            if offset <= top:
-                options += [(contact, offset - top, -offset), (self.ceiling_steps[group], offset - top, -top)]
-            if not options:
-                offsets[group] = _lowest(forbidden)
-            else:
-                offsets[group] = -(
-                    self.random.choice(options) if noise and self.random.random() < noise else max(options)
-                )[2]
-
-
-def _lowest(forbidden: list[tuple[int, int, int, int]]) -> int:
-    offset = 0
-    for low, high, _, _ in forbidden:
-        if low >= offset:
-            break
-        offset = max(offset, high)
-    return offset
+            if options:
+                offset = -(self.random.choice(options) if whim and self.random.random() < whim else max(options))[2]
+            offsets[group] = offset
 
 
 def _steps(block: Block) -> int:

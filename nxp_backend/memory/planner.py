@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..errors import BudgetError, OptionError
 from ..ir import Arena, Graph
 from ..targets import Target
-from .fusion import Fusion, Rule
+from .fusion import Fusion
 from .layout import Layout
 from .micro import MicroArena
 from .order import hoist_aliases, reorder
@@ -33,7 +33,7 @@ def plan(graph: Graph, target: Target, optimize: str = "speed", budget: int | No
     """`optimize="speed"` tiles only as far as `budget`, the most bytes that TFLite Micro's arena may take, demands."""
     if optimize not in ("speed", "memory"):
         raise OptionError(f'optimize must be "speed" or "memory", not {optimize!r}.')
-    layout = _ordered(graph, target)
+    layout = _ordered(graph, target).loosened()
     if optimize == "memory":
         layout = Tiler(layout, target).smallest(budget)
     elif budget is not None and layout.micro.needed > budget:
@@ -41,12 +41,11 @@ def plan(graph: Graph, target: Target, optimize: str = "speed", budget: int | No
     if budget is not None and layout.micro.needed > budget:
         raise BudgetError(_over_budget(layout, budget))
 
-    views = Layout(layout.graph, target, Rule.STRIDED, layout.bound, apart=layout.forest.apart)
-    strided = layout.arena if views.forest.accessors == layout.forest.accessors else views.arena
+    views, strided = layout.strided()
     verify_arena(layout.graph, layout.arena, contiguous=True)
     verify_arena(layout.graph, strided, contiguous=False)
     before, after = (sum(map(multiply_adds, g.nodes)) for g in (graph, layout.graph))
-    fusions = (*layout.forest.fusions, *views.forest.fusions)
+    fusions = (*layout.forest.fusions, *views.fusions)
     return Plan(
         layout.graph, layout.arena, strided, fusions, layout.micro, layout.bound, after / before - 1 if before else 0
     )

@@ -82,20 +82,24 @@ class Search:
         """The tiled graph, and its kept halos."""
         halos: set[Tensor] = set()
         nodes: list[Node] = []
-        at, previous = 0, None
+        written_downward: set[Tensor] = set()
+        at = 0
         for piece in tiling.pieces:
-            nodes += self.graph.nodes[at : piece.start]
-            stage = piece.stage
+            nodes += [*self.graph.nodes[at : piece.start], *piece.nodes]
+            at = piece.stop
+            if not (stage := piece.stage):
+                continue
             # A stage leaves its output at the end of the arena where it began to write. If the next one reads that
             # from its other end, the free bytes stay in one run between the shrinking input and the growing output.
-            if stage and previous and not previous.upward and at == piece.start:
+            if max(stage.inputs, key=lambda tensor: tensor.nbytes, default=None) in written_downward:
                 turned = stage.reversed()
                 if turned.is_sound and 0 < len(turned.cuts(piece.limit) or ()) <= len(stage.cuts(piece.limit) or ()):
                     stage = turned
-            emitted, kept_rows = stage.emit(stage.even_cuts(piece.limit), self.target) if stage else (piece.nodes, set())
+            if not stage.upward:
+                written_downward.update(stage.outputs)
+            emitted, kept_rows = stage.emit(stage.even_cuts(piece.limit), self.target)
             nodes += emitted
             halos |= kept_rows
-            at, previous = piece.stop, stage
         nodes += self.graph.nodes[at:]
         needed, kept = set(self.graph.outputs), []
         for node in reversed(nodes):

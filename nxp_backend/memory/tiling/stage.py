@@ -171,9 +171,9 @@ class Stage:
             for source in _banded(m):
                 start, done = self._starts(source)[middle], self.done[source][middle]
                 joins += int(first[middle] < start)
-                slices += int(first[middle] != start) + int(end[middle] != done and first[middle] <= start)
-        copies = Cost(slices * _SLICE_BYTES + joins * _CONCATENATION_BYTES, slices + joins)
-        self.band_cost = Cost.of([m.node for m in self.maps]) + copies
+                slices += int(first[middle] > start) + int(end[middle] != done and first[middle] <= start)
+        self.halo_cost = Cost(joins * (_SLICE_BYTES + _CONCATENATION_BYTES), 2 * joins)  # the first band has none
+        self.band_cost = Cost.of([m.node for m in self.maps]) + Cost(slices * _SLICE_BYTES, slices)
 
     def cuts(self, limit: int) -> list[int] | None:
         """The fewest bands that each keep the live bytes within `limit`. They grow as the input is given up."""
@@ -200,8 +200,8 @@ class Stage:
     def cost(self, cuts: Sequence[int]) -> Cost:
         bands, joins = len(cuts) - 1, len(self.outputs) * -(-(len(cuts) - 2) // (MAX_CONCATENATION_INPUTS - 1))
         return Cost(
-            bands * self.band_cost.state + joins * _CONCATENATION_BYTES,
-            bands * self.band_cost.operators + joins,
+            bands * self.band_cost.state + (bands - 1) * self.halo_cost.state + joins * _CONCATENATION_BYTES,
+            bands * self.band_cost.operators + (bands - 1) * self.halo_cost.operators + joins,
             int(self.repeated[cuts[1:-1]].sum()),
         )
 

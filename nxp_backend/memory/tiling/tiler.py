@@ -15,7 +15,7 @@ _EXTRA_WORK = 0.1  # the most that the smallest arena may cost, in multiply-adds
 _SMALL_FILE = 56 * 1024  # a file may grow by this much in any case, or double if that is less
 _OPERATOR_FILE_BYTES = 112
 _FINALISTS = 4
-_EFFORT = 3_000_000
+_EFFORT = 8000
 
 
 def file_bytes(graph: Graph) -> int:
@@ -40,7 +40,8 @@ class Tiler:
         """The smallest arena that costs little work and flash. Only a budget that this misses lifts those limits."""
         best = self._untiled
         for frugal in (True, False):
-            finalists = sorted(self._descend(frugal), key=lambda tiling: tiling.limit + tiling.cost.state)
+            distinct = {t.cost: t for t in sorted(self._descend(frugal), key=lambda tiling: -tiling.limit)}
+            finalists = sorted(distinct.values(), key=lambda tiling: tiling.limit + tiling.cost.state)
             for layout in self._realize(finalists[:_FINALISTS]):
                 if not (frugal and self._is_costly(layout.graph)):
                     best = self._smaller(best, layout)
@@ -99,7 +100,7 @@ class Tiler:
         for tiling in tilings:
             try:
                 graph, halos = self._search.apply(tiling)
-                yield Layout(hoist_aliases(graph, halos), self._target, effort=_EFFORT, apart=halos)
+                yield Layout(hoist_aliases(graph, halos), self._target, halos, _EFFORT)
             except UnsupportedError:  # a limit of the target that only some band sizes break
                 continue
 
