@@ -13,7 +13,7 @@ from .vendor import counted
 
 STATEFUL_RUNS = 3
 _DISTURBED_RUNS = 4
-_LEAST_TOLERANCE = 3  # In steps of int8.
+_LEAST_TOLERANCE, _MOST_TOLERANCE = 3, 32  # In steps of int8. With much more, a wrong result would pass.
 
 
 @dataclass(frozen=True)
@@ -77,14 +77,16 @@ class Interface:
         outputs = self._run(simulator, inputs)
         if exact:
             return outputs, [0] * len(outputs)
-        tolerances = [_LEAST_TOLERANCE << q.bits - 8 if (q := slot.tensor.quantization) else 0 for slot in self.outputs]
         random = np.random.default_rng(0)
-        for _ in range(_DISTURBED_RUNS):
-            disturbed = [_disturbed(array, slot.tensor, random) for array, slot in zip(inputs, self.inputs)]
-            for index, output in enumerate(self._run(simulator, disturbed)):
-                tolerances[index] = max(
-                    tolerances[index], 2 * int(np.abs(output.astype(np.int64) - outputs[index]).max())
-                )
+        noisy = [
+            self._run(simulator, [_disturbed(array, slot.tensor, random) for array, slot in zip(inputs, self.inputs)])
+            for _ in range(_DISTURBED_RUNS)
+        ]
+        tolerances = []
+        for slot, exactly, *others in zip(self.outputs, outputs, *noisy):
+            change = int(np.abs(np.array(others, np.int64) - exactly).max())
+            step = 1 << q.bits - 8 if (q := slot.tensor.quantization) else 0
+            tolerances.append(min(max(2 * change, _LEAST_TOLERANCE * step), _MOST_TOLERANCE * step))
         return outputs, tolerances
 
     @property
