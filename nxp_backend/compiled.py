@@ -17,12 +17,8 @@ from .ir import Quantization
 from .partitioner.delegate_op import Call
 from .partitioner.lowered import Lowered
 from .partitioner.outline import output_names
-<<<<<<< Updated upstream
 from .quantizer.post_training import Quantized
-from .report import Report
-=======
 from .report import CompiledReport, Report
->>>>>>> Stashed changes
 from .validation import validate
 
 
