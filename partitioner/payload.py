@@ -29,7 +29,9 @@ def build(
     """
     graphs = [_named(passes.optimize(conversion.graph, target), conversion) for conversion in conversions]
     budget = goal.sram_budget or target.sram_budget
-    plans = [memory.plan(graph, target, goal.optimize, None) for graph in graphs]
+    # Tuning spends operators and memory on speed, so tiling starts from the graphs without it.
+    untiled = [passes.tune(graph, target) for graph in graphs] if goal.optimize == "speed" else graphs
+    plans = [memory.plan(graph, target, goal.optimize, None) for graph in untiled]
     if budget is not None and any(plan.arena_bytes + at_most > budget for plan in plans):
         buffers = exactly()
         try:
