@@ -6,12 +6,19 @@ usage: python -m benchmarks.random_graphs [COUNT [FIRST_SEED]]
 import contextlib
 import math
 import random
+import sys
+from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 
+from nxp_backend import memory, passes
 from nxp_backend.errors import UnsupportedError
 from nxp_backend.ir import Activation, Builder, Graph, Op, Quantization, Shape, Tensor, Window
-from nxp_backend.targets import Target
+from nxp_backend.simulator import Evaluator, Simulator
+from nxp_backend.targets import TARGETS, Target, micro_refusal
+from nxp_backend.tflite import write
+from tests.micro import run_micro
 
 SCALES = (Quantization.of(0.05, -3), Quantization.of(0.08, 20), Quantization.of(0.02, -128))
 FIXED_SCALES = {Op.LOGISTIC: Quantization.of(1 / 256, -128), Op.TANH: Quantization.of(1 / 128, 0)}
@@ -80,6 +87,12 @@ class _RandomGraph:
         pick = self.random.choice
         shape = (pick([1, 1, 1, 2]), pick([1, 4, 6, 7]), pick([1, 4, 5, 8]), pick([1, 3, 4, 8, 12, 16, 32]))
         self.pool = [self.b.input(shape, SCALES[0]) for _ in range(pick([1, 1, 2]))]
+        if self.random.random() < 0.1:
+            image = self.b.input((1, pick([96, 101]), pick([88, 90, 96]), pick([1, 2, 3, 3, 4])), SCALES[0])
+            stem = pick([self.add_conv, self.add_conv, self.add_space_to_depth])
+            with contextlib.suppress(UnsupportedError):
+                self.pool.append(stem(image))
+                self.pool.append(pick([self.add_pool, self.add_clone, self.add_conv])(self.pool[-1]))
 
     def build(self) -> Graph:
         moves = [getattr(self, name) for name in dir(self) if name.startswith("add_")]
@@ -110,7 +123,7 @@ class _RandomGraph:
         axis = self.axis(x)
         size = x.shape[axis]
         cuts = sorted({0, size, *(self.random.choice([size // 2, self.random.randrange(size)]) for _ in range(2))})
-        parts = [self.b.narrow(x, axis, begin, end - begin) for begin, end in zip(cuts, cuts[1:])]
+        parts = [self.b.narrow(x, axis, begin, end - begin) for begin, end in pairwise(cuts)]
         changed = self.random.randrange(len(parts))
         step = self.random.choice([self.add_unary, self.add_clone, self.add_pointwise_conv])
         if (part := step(parts[changed])) and part.shape == parts[changed].shape:
@@ -194,6 +207,36 @@ class _RandomGraph:
     def add_pointwise_conv(self, x: Tensor) -> Tensor | None:
         return self.b.conv(x, x.shape[3], out=x.q) if x.rank == 4 and x.shape[3] <= 64 else None
 
+    def add_padded_conv(self, x: Tensor) -> Tensor | None:
+        if x.rank != 4:
+            return None
+        pads = [(0, 0), *[self.random.choice([(1, 1), (1, 1), (0, 1), (1, 0), (2, 2)])] * 2, (0, 0)]
+        padded = self.b.pad(x, pads, self.random.choice([None, None, -128]))
+        w = Window(min(3, *padded.shape[1:3]), self.random.choice([1, 1, 2]))
+        if self.random.random() < 0.3:
+            return self.b.windowed(Op.MAX_POOL_2D, padded, windows=[w, w])
+        return self.b.conv(padded, self.random.choice([None, 8]), w)
+
+    def add_ghost(self, x: Tensor) -> Tensor | None:
+        if x.rank != 4:
+            return None
+        first, second = self.random.choices([Activation.NONE, Activation.RELU, Activation.RELU6], k=2)
+        x, w = self.b.conv(x, self.random.choice([2, 4, 6]), activation=first), self.window(x.shape[1])
+        cheap = self.b.conv(x, None, Window(w.kernel, 1, w.dilation).same(x.shape[1]), activation=second)
+        return self.b.concatenate([x, cheap], 3)
+
+    def add_dilated_conv(self, x: Tensor) -> Tensor | None:
+        dilation = self.random.choice([3, 4])
+        w = Window(3, 1, dilation, *self.random.choice([(0, 0), (dilation, dilation), (2 * dilation, 0), (1, 0)]))
+        sequence = self.b.reshape(x, (1, 1, x.size // x.shape[-1], x.shape[-1]))
+        if w.outputs(sequence.shape[2]) < 1:
+            return None
+        return self.b.conv(sequence, self.random.choice([None, 4]), Window(1), w)
+
+    def add_gather(self, x: Tensor) -> Tensor:
+        order = self.random.choices(range(x.shape[-1]), k=self.random.randint(1, x.shape[-1]))
+        return self.b.emit(Op.GATHER, x, self.b.constant(np.array(order, np.int32)), axis=x.rank - 1)
+
     def add_linear(self, x: Tensor) -> Tensor:
         return self.b.linear(x, self.random.choice([4, 8, 12]))
 
@@ -205,3 +248,44 @@ def random_graph(seed: int, target: Target) -> Graph:
 def random_inputs(graph: Graph, seed: int = 0) -> list[np.ndarray]:
     rng = np.random.default_rng(seed)
     return [rng.integers(*x.q.limits, x.shape, x.dtype, endpoint=True) for x in graph.inputs]
+
+
+def assert_same(expected: tuple[np.ndarray, ...], found: tuple[np.ndarray, ...], what: str) -> None:
+    for wanted, got in zip(expected, found, strict=True):
+        np.testing.assert_array_equal(got, wanted, what, strict=True)
+
+
+def check(seed: int) -> Counter[str]:
+    """Raises unless every way to run the graph gives the same bits. Counts what became of its copies."""
+    target = list(TARGETS.values())[seed % len(TARGETS)]
+    graph = random_graph(seed, target)
+    arrays = random_inputs(graph, seed)
+    expected = Evaluator(graph).run(*arrays)
+    optimized = passes.optimize(graph, target)
+    versions = {"rewritten": passes.tune(optimized, target) if seed % 4 else optimized}
+    if not any(map(micro_refusal, graph.nodes)):
+        assert_same(expected, run_micro(write(graph), *arrays), f"seed {seed}, unfused, in TFLite Micro")
+        versions["as built"] = graph
+    counts = Counter({"operators built": len(graph.nodes), "operators after rewriting": len(optimized.nodes)})
+    for name, version in versions.items():
+        assert not any(target.refusal(node) or micro_refusal(node) for node in version.nodes), f"seed {seed}"
+        plan = memory.plan(version, target)
+        tflite = write(plan.graph, plan.offline, plan.strided)
+        assert_same(expected, run_micro(tflite, *arrays), f"seed {seed}, {name}, in TFLite Micro")
+        for rule in ("offline", "strided"):
+            assert_same(expected, Simulator(tflite, plan=rule).run(*arrays), f"seed {seed}, {name}, {rule} plan")
+        counts.update(f"{fusion.rule} fusions {fusion.outcome}" for fusion in plan.fusions)
+    return counts
+
+
+def main(count: int = 10_000, first_seed: int = 0) -> None:
+    counts: Counter[str] = Counter()
+    for seed in range(first_seed, first_seed + count):
+        counts += check(seed)
+    print(f"{count} graphs, all bit-exact")
+    for name, total in sorted(counts.items()):
+        print(f"{total:>9,}  {name}")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

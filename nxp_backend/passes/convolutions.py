@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..ir import Node, Op, Quantization, Window, window
+from .cost import CHANNELS_AT_ONCE
 from .editor import Editor, Replacement, rewrite
 from .fusion import clamp_range
 from .weights import layer_outputs
@@ -40,7 +41,9 @@ def carry_through_depthwise(b: Editor, node: Node) -> Replacement:
     if not conv or not cheap or cheap.inputs[0] is not x or y.shape != x.shape or cheap["stride"] != (1, 1):
         return None
     channels = x.shape[3]
-    if len(b.readers(x)) > 2 or b.is_output(x) or channels > _MOST_CARRIED:
+    # Without Vela's word that it pays, only channels that would otherwise idle do the carrying.
+    most = _MOST_CARRIED if b.target.uses_vela else CHANNELS_AT_ONCE // 2
+    if len(b.readers(x)) > 2 or b.is_output(x) or channels > most:
         return None
     (low, high), (lowest, highest) = (clamp_range(layer["activation"], x.q) for layer in (conv, cheap))
     rows, columns = window(cheap)

@@ -147,4 +147,5 @@ IMX93 = Target(
     macs_per_cycle=256,
     clock_hz=1_000_000_000,
     sram_bytes=None,
+    uses_vela=True,
 )

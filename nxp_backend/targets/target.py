@@ -47,6 +47,7 @@ class Target:
     sram_bytes: int | None  # None where the arena is in DRAM
     flash_bytes: int | None = None
     strides: Strides = Strides()
+    uses_vela: bool = False  # or else NXP's Neutron compiler
 
     @property
     def sram_budget(self) -> int | None:
