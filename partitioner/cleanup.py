@@ -41,7 +41,7 @@ def clean_up(module: GraphModule) -> bool:
         node.replace_all_uses_with(source)
         aliases.merge(node, source)
         graph.erase_node(node)
-    for node in graph.find_nodes(op="call_function", target=aten.native_dropout.default):
+    for node in [node for node in graph.nodes if operator_of(node) is aten.native_dropout.default]:
         if not any(user.users for user in node.users):
             for unused in [*node.users, node]:
                 graph.erase_node(unused)

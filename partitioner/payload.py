@@ -42,7 +42,7 @@ def build(
                 for graph, plan in zip(graphs, plans)
             ]
         except BudgetError as error:
-            advice = ' With io="int8" they are about a fifth of that.' if goal.float_io else ""
+            advice = ' With io="int8" they are much smaller.' if goal.float_io else ""
             raise BudgetError(
                 f"The model does not fit in {budget:,} bytes of SRAM on {target.name}. ExecuTorch's own buffers, for "
                 f"inputs, outputs and CPU operators, take {buffers:,} of them.{advice} {error}"

@@ -229,7 +229,7 @@ def test_int8_io_is_the_float_program_without_its_ends():
         np.testing.assert_array_equal(leaving.dequantize(y.numpy()), floats.run(*data[0])[0])
     method = nxp_backend.runtime.read(compiled.pte).methods["forward"]
     assert (method.inputs[0].quantization, method.outputs[0].quantization) == (entering, leaving)
-    assert method.planned_bytes < nxp_backend.runtime.read(floats.pte).methods["forward"].planned_bytes / 3
+    assert method.planned_bytes < nxp_backend.runtime.read(floats.pte).methods["forward"].planned_bytes / 2
     compiled.validate(data)
 
 

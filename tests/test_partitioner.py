@@ -66,12 +66,13 @@ def test_another_quantizers_graph_is_taken(route, per_channel):
 
 
 @both_routes
-def test_a_second_partitioner_gets_the_rest(route):
-    model, data = classifier(), zoo.samples(IMAGE, 8)
+@pytest.mark.parametrize("layout", [tuple, channels_last])
+def test_a_second_partitioner_gets_the_rest(route, layout):
+    model, data = classifier()[:6].eval(), [layout(sample) for sample in zoo.samples(IMAGE, 8)]
     quantizer = nxp_backend.NxpQuantizer(keep_on_cpu="3")
     pte, partitioner = export_script(model, data, route, quantizer=quantizer, after=[XnnpackPartitioner()])
     method = check(model, data, pte)
-    assert (len(method.partitions), list(method.other_delegates)) == (2, ["XnnpackBackend"])
+    assert (len(method.partitions), set(method.other_delegates)) == (2, {"XnnpackBackend"})
     assert [(left.module, left.reason) for left in partitioner.cpu_operators] == [("3", "keep_on_cpu names 3")]
 
 
@@ -126,7 +127,7 @@ def test_to_backend_refuses_to_leave_a_cpu_kernel_that_would_give_wrong_values()
 
 
 def test_several_methods():
-    models, data = {"forward": classifier(), "features": classifier()[:2]}, zoo.samples(IMAGE, 8)
+    models, data = {"forward": classifier(), "features": classifier()[:2].eval()}, zoo.samples(IMAGE, 8)
     programs = {name: torch.export.export(nxp_backend.quantize(m, data, effort="fast"), data[0]) for name, m in models.items()}
     pte = to_edge_transform_and_lower(programs, partitioner=[nxp_backend.NxpPartitioner()]).to_executorch().buffer
     for name, model in models.items():

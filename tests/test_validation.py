@@ -26,6 +26,8 @@ def plant(monkeypatch, fault):
 
 
 def with_wrong_weights(node):
+    if node.op is not Op.CONV_2D:
+        return node
     x, weights, bias = node.inputs
     return replace(node, inputs=(x, replace(weights, data=np.flip(weights.data, 1).copy()), bias))
 
