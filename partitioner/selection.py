@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 from ..converters.driver import refusal
 from ..fx.constants import Constants
 from ..fx.copies import copied_input
-from ..fx.nodes import aten, is_getitem, origin
+from ..fx.nodes import aten, float_reason, is_getitem, origin
 from ..ir import Origin
 from ..targets import Target
 from .conversion import Conversion, Port, convert
@@ -62,7 +62,7 @@ def select(
     cpu_operators = []
     for node in left:
         where = origin(node)
-        reason = keep.reason(node) or reasons.get(node) or _why_float(node, target, constants)
+        reason = keep.reason(node) or float_reason(node) or reasons.get(node) or _why_float(node, target, constants)
         cpu_operators.append(CpuOperator(where.operator, where.module, where.source, reason))
     return Selection(conversions, stage, cpu_operators)
 
@@ -73,8 +73,6 @@ def _is_worth_listing(node: Node) -> bool:
 
 
 def _why_float(node: Node, target: Target, constants: Constants) -> str:
-    if noted := node.meta.get("custom", {}).get("nxp_reason"):
-        return noted
     if copied_input(node):
         return "it copies a tensor that is not on the NPU"
     return refusal(node, target, constants) or "its inputs and result are not all quantized to int8"

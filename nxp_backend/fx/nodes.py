@@ -134,6 +134,11 @@ def remember(node: Node, **notes: Any) -> None:
     node.meta["custom"] = node.meta.get("custom", {}) | notes
 
 
+def float_reason(node: Node) -> str | None:
+    """Why the quantizer left the node in float, if it did."""
+    return node.meta.get("custom", {}).get("nxp_reason")
+
+
 def pin_origin(node: Node) -> None:
     where = origin(node)
     remember(node, nxp_origin=(where.operator, where.module, where.source))
