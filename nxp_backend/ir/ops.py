@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import GraphError
-from .graph import Node, Shape, Tensor
+from .graph import Node, Quantization, Shape, Tensor
 
 Pair = tuple[int, int]
 
@@ -36,6 +36,12 @@ class Activation(_Named):
     @property
     def bounds(self) -> tuple[float, float]:
         return {"RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}.get(self, (-math.inf, math.inf))
+
+    def limits(self, q: Quantization) -> Pair:
+        """The integers between which it holds its output. TFLite divides in float32, and rounds ties away from 0."""
+        steps = (np.array(self.bounds, np.float32) / np.float32(q.scale)).astype(np.float64)
+        low, high = np.clip(np.trunc(steps + np.copysign(0.5, steps)) + q.zero_point, *q.limits)
+        return int(low), int(high)
 
 
 class Op(_Named):

@@ -5,7 +5,6 @@ import numpy as np
 from ..ir import Node, Op, Quantization, Window, window
 from .cost import CHANNELS_AT_ONCE
 from .editor import Editor, Replacement, rewrite
-from .fusion import clamp_range
 from .weights import layer_outputs
 
 _NATIVE_DILATION = 2  # beyond it, Vela fills the kernel with zeros
@@ -45,7 +44,7 @@ def carry_through_depthwise(b: Editor, node: Node) -> Replacement:
     most = _MOST_CARRIED if b.target.uses_vela else CHANNELS_AT_ONCE // 2
     if len(b.readers(x)) > 2 or b.is_output(x) or channels > most:
         return None
-    (low, high), (lowest, highest) = (clamp_range(layer["activation"], x.q) for layer in (conv, cheap))
+    (low, high), (lowest, highest) = (layer["activation"].limits(x.q) for layer in (conv, cheap))
     rows, columns = window(cheap)
     if low < lowest or high > highest or rows.before % rows.dilation or columns.before % columns.dilation:
         return None

@@ -1,20 +1,10 @@
 """Activations and pads that the operator beside them can do by itself."""
 
-import math
 
-import numpy as np
 
-from ..ir import Activation, Node, Op, Quantization, Tensor, Window, window
+from ..ir import Activation, Node, Op, Tensor, Window, window
 from ..ir.ops import WITH_ACTIVATION
 from .editor import Editor, Replacement, rewrite
-
-
-def clamp_range(activation: Activation, q: Quantization) -> tuple[int, int]:
-    """The integers between which an activation holds its output."""
-    with np.errstate(over="ignore"):
-        steps = [float(np.float32(bound) / np.float32(q.scale)) for bound in activation.bounds]
-    low, high = np.clip([math.copysign(np.floor(abs(step) + 0.5), step) + q.zero_point for step in steps], *q.limits)
-    return int(low), int(high)
 
 
 def _asked_range(node: Node) -> tuple[int, int] | None:
@@ -25,7 +15,7 @@ def _asked_range(node: Node) -> tuple[int, int] | None:
     if node.op is Op.QUANTIZE:
         return q.limits
     if node.op in (Op.RELU, Op.RELU6):
-        return clamp_range(Activation(node.op), q)
+        return Activation(node.op).limits(q)
     bound = node.inputs[1].data
     if bound is None or bound.min() != bound.max():
         return None
@@ -39,13 +29,13 @@ def fuse_activation(b: Editor, node: Node) -> Replacement:
         return None
     x = node.inputs[0]
     source = b.producer(x, *WITH_ACTIVATION)
-    low, high = clamp_range(source["activation"], x.q) if source else x.q.limits
+    low, high = source["activation"].limits(x.q) if source else x.q.limits
     wanted = max(low, asked[0]), min(high, asked[1])
     if wanted == (low, high):
         return x
     if source and b.is_private(x):
         for activation in Activation:
-            if clamp_range(activation, x.q) == wanted:
+            if activation.limits(x.q) == wanted:
                 return b.like(source, *source.inputs, activation=activation)
     return None
 

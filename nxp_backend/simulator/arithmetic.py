@@ -14,12 +14,7 @@ def limits(tensor: Tensor) -> tuple[int, int]:
 
 
 def activation_range(tensor: Tensor, activation: Activation) -> tuple[int, int]:
-    low, high = limits(tensor)
-    if activation is Activation.NONE:
-        return low, high
-    steps = clamp(np.array(activation.bounds, np.float32) / np.float32(tensor.q.scale), -1e6, 1e6)
-    low, high = clamp(round_half_away(steps) + tensor.q.zero_point, low, high)
-    return int(low), int(high)
+    return limits(tensor) if activation is Activation.NONE else activation.limits(tensor.q)
 
 
 def output_of(node: Node, multiplier: Multiplier) -> Output:

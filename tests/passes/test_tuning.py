@@ -1,0 +1,95 @@
+import pytest
+
+from benchmarks.judge import vela
+from nxp_backend.ir import Activation, Op, Window
+from nxp_backend.passes import tune
+from nxp_backend.tflite import write
+
+from .checks import centred, ops, rewritten, start
+
+
+def tuned(b, *outputs, target="imx93"):
+    return rewritten(b, *outputs, target=target, by=tune)
+
+
+def stem(b, x):
+    return b.conv(x, 8, centred(3, 2))
+
+
+def pooled_stem(b, x):
+    return b.windowed(Op.MAX_POOL_2D, b.conv(x, 24, centred(3, 2)), windows=[centred(3, 2)] * 2)
+
+
+def narrow_output(b, x):
+    return b.conv(b.conv(x, None), 2)
+
+
+def ghost(b, x):
+    x = b.conv(x, 4, activation=Activation.RELU)
+    return b.conv(b.concatenate([x, b.conv(x, None, centred(3), activation=Activation.RELU)], 3), 16, Window(1, 3))
+
+
+def dilated(b, x):
+    return b.unary(Op.TANH, b.conv(x, 64, Window(1), Window(3, 1, 8)))
+
+
+@pytest.mark.parametrize(
+    ("build", "shape", "speedup"),
+    [
+        (stem, (1, 96, 96, 3), 2),
+        (pooled_stem, (1, 224, 224, 3), 2),
+        (narrow_output, (1, 96, 96, 8), 1.3),
+        (ghost, (1, 56, 56, 8), 1.3),
+        (dilated, (1, 1, 32, 64), 1.25),
+    ],
+)
+def test_vela_finds_it_faster(build, shape, speedup, tmp_path):
+    b, x = start(shape)
+    y = build(b, x)
+    estimates = []
+    for graph in (b.finish(y), tuned(b, y)):
+        (tmp_path / "model.tflite").write_bytes(write(graph))
+        estimates.append(vela(tmp_path / "model.tflite"))
+    before, after = estimates
+    assert after["cpu_operators"] == 0
+    assert after["cycles"] * speedup < before["cycles"]
+
+
+@pytest.mark.parametrize("window", [centred(3), centred(3, 2), Window(3, 2), centred(7, 2), Window(6, 2, 1, 2, 2)])
+@pytest.mark.parametrize("shape", [(1, 56, 56, 3), (1, 57, 50, 3), (1, 97, 96, 1), (1, 47, 48, 4)])
+def test_narrow_images_are_read_as_words(shape, window):
+    b, x = start(shape)
+    after = tuned(b, b.conv(x, 8, window))
+    assert [node.op for node in after.users[x]] == [Op.RESHAPE]
+
+
+@pytest.mark.parametrize("shape", [(1, 32, 32, 3), (1, 56, 56, 8), (2, 56, 56, 3)])
+def test_other_images_are_read_as_they_are(shape):
+    b, x = start(shape)
+    assert ops(tuned(b, b.conv(x, 8, centred(3)))) == "CONV_2D"
+
+
+@pytest.mark.parametrize(
+    ("channels", "target", "second", "carried"),
+    [
+        (4, "imxrt700", Activation.RELU, True),
+        (6, "imxrt700", Activation.RELU, False),
+        (20, "imx93", Activation.NONE, True),
+        (21, "imx93", Activation.NONE, False),
+        (4, "imx93", Activation.RELU6, False),
+    ],
+)
+def test_a_depthwise_convolution_carries_its_input_if_that_is_few_channels_it_does_not_clamp(
+    channels, target, second, carried
+):
+    b, x = start((1, 6, 6, 8))
+    x = b.conv(x, channels, activation=Activation.RELU)
+    after = tuned(b, b.concatenate([x, b.conv(x, None, centred(3), activation=second)], 3), target=target)
+    assert ops(after) == "CONV_2D DEPTHWISE_CONV_2D" + " CONCATENATION" * (not carried)
+
+
+@pytest.mark.parametrize(("length", "dilation", "left"), [(16, 4, 1), (18, 4, 4), (16, 2, 2)])
+def test_a_dilation_that_divides_the_sequence_becomes_its_rows(length, dilation, left):
+    b, x = start((1, 1, length, 4))
+    after = tuned(b, b.conv(x, 8, Window(1), Window(3, 1, dilation, 2 * dilation, 0)))
+    assert [max(node["dilation"]) for node in after.nodes if node.op is Op.CONV_2D] == [left]
