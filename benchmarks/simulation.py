@@ -1,16 +1,19 @@
 """The simulator's speed on one thread, beside TFLite Micro, LiteRT's built-in kernels and XNNPACK.
 
-usage: python -m benchmarks.simulation [--optimize speed|memory] [ZOO_MODEL | FILE.tflite]...
+usage: python -m benchmarks.simulation [--scaling] [--optimize speed|memory] [ZOO_MODEL | FILE.tflite]...
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import timeit
+import tracemalloc
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +21,8 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from tflite_micro import runtime
 
 import nxp_backend
+from nxp_backend.ir import Builder, Graph, Op, Quantization, Window
+from nxp_backend.tflite import write
 
 ROUNDS = 5
 FIRST_RESULT = """
@@ -84,18 +89,55 @@ def seconds(runs: list[Run]) -> list[float]:
     return list(map(min, zip(*rounds)))
 
 
+def children_seconds() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def first_result_seconds(data: bytes) -> float:
     with tempfile.NamedTemporaryFile(suffix=".tflite") as file:
         Path(file.name).write_bytes(data)
         command = [sys.executable, "-c", FIRST_RESULT, file.name]
-        return min(timeit.repeat(lambda: subprocess.run(command, check=True), number=1, repeat=2))
+        return min(
+            timeit.repeat(lambda: subprocess.run(command, check=True), timer=children_seconds, number=1, repeat=2)
+        )
+
+
+def chain(operators: int, channels: int) -> Graph:
+    b, rng = Builder(), np.random.default_rng(0)
+    x = b.input((1, 8, 8, channels), Quantization.of(0.05))
+    for _ in range(operators):
+        weights = rng.integers(-127, 128, (channels, 3, 3, channels), np.int8)
+        scales = Quantization.of(rng.uniform(0.5, 1.5, channels) / (200 * channels**0.5))
+        x = b.windowed(Op.CONV_2D, x, b.constant(weights, scales), windows=[Window(3, before=1, after=1)] * 2)
+    return b.finish(x)
+
+
+def scaling() -> None:
+    print("| Operators | File, MB | Write, s | Load, s | Run, ms | Peak memory of loading, MB |")
+    print("|--:|--:|--:|--:|--:|--:|")
+    for operators, channels in [(200, 16), (2000, 16), (20, 150), (20, 472)]:
+        graph = chain(operators, channels)
+        data = write(graph)
+        simulator = nxp_backend.Simulator(data)
+        run = partial(simulator.run, *random_inputs(simulator))
+        times = seconds([partial(write, graph), partial(nxp_backend.Simulator, data), run])
+        tracemalloc.start()
+        nxp_backend.Simulator(data)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        cells = f"{len(data) / 1e6:.1f} | {times[0]:.3f} | {times[1]:.3f} | {times[2] * 1000:.2f} | {peak / 1e6:.0f}"
+        print(f"| {operators} | {cells} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*")
     parser.add_argument("--optimize", default="speed")
+    parser.add_argument("--scaling", action="store_true", help="time chains of convolutions instead")
     options = parser.parse_args()
+    if options.scaling:
+        return scaling()
     if not options.models:
         from .zoo import MODELS
 
@@ -112,7 +154,7 @@ def main() -> None:
             raise SystemExit(f"{name}: the simulator differs from TFLite Micro")
         kernels = (OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES, OpResolverType.AUTO)
         peers = [reference, *(litert(data, arrays, kind) for kind in kernels)]
-        ours, *theirs = seconds([lambda run=simulator.run, arrays=arrays: run(*arrays), *peers])
+        ours, *theirs = seconds([partial(simulator.run, *arrays), *peers])
         ratios.append([other / ours for other in theirs])
         cells = [Path(name).stem, len(simulator.graph.nodes), f"{ours * 1000:.3f}", *(f"{r:.2f}" for r in ratios[-1])]
         print("|", " | ".join(map(str, cells)), f"| {first_result_seconds(data):.2f} |", flush=True)

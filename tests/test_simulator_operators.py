@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from nxp_backend.ir import Accessor, Arena, Builder, Op, Quantization, Tensor
+from nxp_backend.ir.ops import WEIGHTED
 from nxp_backend.simulator import Evaluator, Simulator
 from nxp_backend.simulator.native import Workspace, lower
 from nxp_backend.tflite import write
@@ -56,10 +57,10 @@ def test_writes_a_strided_output_and_nothing_else(op, bits):
         np.testing.assert_array_equal(actual.array(everything), expected.array(everything), str(graph))
 
 
-@pytest.mark.parametrize("isa", ["avx2", "baseline"])
-def test_lesser_cpus_give_the_same_bits(isa, monkeypatch):
+@pytest.mark.parametrize(("isa", "ops"), [("avx2", Op), ("baseline", Op), ("avxvnni", WEIGHTED), ("avx512", WEIGHTED)])
+def test_lesser_cpus_give_the_same_bits(isa, ops, monkeypatch):
     monkeypatch.setenv("NXP_BACKEND_ISA", isa)
-    for op, bits in CASES:
+    for op, bits in (case for case in CASES if case[0] in set(ops)):
         for seed in range(2):
             assert_exact(*random_case(op, seed, bits), reference(op))
 

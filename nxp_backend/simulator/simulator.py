@@ -16,6 +16,8 @@ from .checks import bad_index, checked_inputs, negative_root
 from .native import Program, Workspace, lower
 from .placement import place
 
+_copy = np.ndarray.copy
+
 
 class Simulator:
     """Gives TFLite Micro's results, bit for bit. Any number of threads may use one simulator.
@@ -45,11 +47,15 @@ class Simulator:
         return type(self), (self._data, self._plan)
 
     def run(self, *arrays: ArrayLike) -> tuple[np.ndarray, ...]:
-        runner = self._borrow()
+        try:
+            runner = self._idle.pop()
+        except IndexError:
+            runner = _Runner(self._program, self.graph)
         try:
             runner.feed(arrays)
-            runner.run()
-            return tuple([output.copy() for output in runner.outputs])
+            if step := runner.run():
+                raise runner.error(step)
+            return tuple(map(_copy, runner.outputs))
         finally:
             self._idle.append(runner)
 
@@ -57,10 +63,11 @@ class Simulator:
         """Every activation of `graph`, as it was in the arena just after it was made."""
         runner = _Runner(self._program, self.graph)
         runner.feed(arrays)
-        values = {tensor: array.copy() for tensor, array in zip(self.inputs, runner.inputs)}
+        values = dict(zip(self.inputs, map(_copy, runner.inputs)))
         for number, node in enumerate(self.graph.nodes):
-            runner.run(number)
-            values[node.output] = runner.workspace.array(node.output).copy()
+            if step := runner.run_node(number):
+                raise runner.error(step)
+            values[node.output] = runner.array(node.output).copy()
         return values
 
     def run_batch(self, *batches: ArrayLike, threads: int | None = None) -> tuple[np.ndarray, ...]:
@@ -97,24 +104,20 @@ class Simulator:
             pool.shutdown(cancel_futures=True)
         return tuple(result[:, 0] if merged and result.shape[1:2] == (1,) else result for result in results)
 
-    def _borrow(self) -> "_Runner":
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return _Runner(self._program, self.graph)
 
-
-class _Runner:
+class _Runner(Workspace):
     def __init__(self, program: Program, graph: Graph) -> None:
-        self.graph, self.workspace = graph, Workspace(program)
-        self.inputs = [self.workspace.array(tensor) for tensor in graph.inputs]
-        self.outputs = [self.workspace.array(tensor) for tensor in graph.outputs]
+        super().__init__(program)
+        self.graph = graph
+        self.inputs, self.outputs = list(map(self.array, graph.inputs)), list(map(self.array, graph.outputs))
+        self._slots = [(number, array, array.shape, array.dtype) for number, array in enumerate(self.inputs)]
 
     def feed(self, arrays: Sequence[Any]) -> None:
-        if len(arrays) == len(self.inputs):
+        if len(arrays) == len(self._slots):
             # For a tiny model the general checks would take longer than the run.
-            for target, array in zip(self.inputs, arrays):
-                if type(array) is not np.ndarray or array.shape != target.shape or array.dtype is not target.dtype:
+            for number, target, shape, dtype in self._slots:
+                array = arrays[number]
+                if type(array) is not np.ndarray or array.shape != shape or array.dtype is not dtype:
                     break
                 target[...] = array
             else:
@@ -122,7 +125,6 @@ class _Runner:
         for target, array in zip(self.inputs, checked_inputs(self.graph.inputs, arrays)):
             target[...] = array
 
-    def run(self, only: int | None = None) -> None:
-        if (failed := self.workspace.run(only)) is not None:
-            node = self.graph.nodes[failed]
-            raise bad_index(node) if node.op is Op.GATHER else negative_root(node)
+    def error(self, step: int) -> DataError:
+        node = self.graph.nodes[self.failed_node(step)]
+        return bad_index(node) if node.op is Op.GATHER else negative_root(node)

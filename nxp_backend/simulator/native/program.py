@@ -6,6 +6,7 @@ import math
 from array import array
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -167,13 +168,16 @@ class Program:
 
     def slide(self, fold: Any, patches: kernels.Patches, source: int, result: int, accumulator: int) -> None:
         """The last three are sizes of integers."""
-        rows = 1 if patches.rows < 4 else 4
+        rows = 1 if patches.rows < 4 else self.machine.lanes // 2
         dtypes = (_INTEGERS[size] for size in (source, result, accumulator))
         self.call(kernels.slide, (type(fold), rows, *dtypes), patches, fold)
 
 
 class Workspace:
-    """The arena and scratch space for one run at a time, and the program's steps with their addresses filled in."""
+    """The arena and scratch space for one run at a time, and the program's steps with their addresses filled in.
+
+    `run` and `run_node` return 0, or for a step that met bad data, what `failed_node` takes.
+    """
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -181,19 +185,16 @@ class Workspace:
         self._words = np.array(program.words, np.int64)
         self._words[self._words >= _WORKSPACE] += self._memory.ctypes.data - _WORKSPACE
         self._bounds = self._words.ctypes.data + 8 * np.array(program.starts, np.int64)
-        self._whole = (ctypes.c_int64 * 2)(self._bounds[0], self._bounds[-1])
         # ctypes releases the interpreter lock for the length of the call.
-        signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
-        self._interpret = signature(address_of(program.machine, kernels.interpret))
-        self._whole_address = ctypes.addressof(self._whole)
+        self._interpret = ctypes.CFUNCTYPE(ctypes.c_int64)(address_of(program.machine, kernels.interpret))
+        self.run = partial(self._interpret, ctypes.byref((ctypes.c_int64 * 2)(*self._bounds[[0, -1]])))
+
+    def run_node(self, number: int) -> int:
+        return self._interpret(ctypes.c_void_p(self._bounds.ctypes.data + 8 * number))
+
+    def failed_node(self, step: int) -> int:
+        return bisect.bisect(self._bounds, step) - 1
 
     def array(self, tensor: Tensor) -> np.ndarray:
-        if tensor.data is not None:
-            return tensor.data
         view = self._program.arena.accessors[tensor]
         return np.ndarray(view.shape, tensor.dtype, self._memory, view.offset, view.strides)
-
-    def run(self, node: int | None = None) -> int | None:
-        """Runs every node, or one. Returns the number of a node that met bad data, if one did."""
-        failed = self._interpret(self._whole_address if node is None else self._bounds.ctypes.data + 8 * node)
-        return bisect.bisect(self._bounds, failed) - 1 if failed else None
