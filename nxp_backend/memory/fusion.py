@@ -4,15 +4,16 @@ Tensors form trees. The root of a tree is dense, and every other tensor has one 
 its parent's. A link is never replaced: a later fusion moves the whole tree by linking its root, or is skipped.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
 from ..ir import Accessor, Graph, Node, Op, Origin, Tensor
 from ..ir.ops import BINARY, UNARY
 from ..targets import Target
-from .liveness import ALIGNMENT, Block, block, disjoint, lifetimes, overlap, profile
-from .views import Slice, Step, embed, follow, slots, step_of
+from .liveness import ALIGNMENT, Block, aligned, block, disjoint, lifetimes, overlap, profile
+from .views import Shift, Slice, Step, embed, follow, head_start, interior, slots, step_of
 
 VIEWS = frozenset({Op.SLICE, Op.RESHAPE, Op.TRANSPOSE})
 _COPIES = VIEWS | {Op.CONCATENATION}
@@ -30,6 +31,7 @@ class Kind(StrEnum):
     RESHAPE = auto()
     TRANSPOSE = auto()
     CONCATENATION = auto()
+    PAD = auto()
 
 
 class Outcome(StrEnum):
@@ -40,7 +42,7 @@ class Outcome(StrEnum):
 
 @dataclass(frozen=True)
 class Fusion:
-    """What became of one copy: that of a slice, reshape or transpose, or of one input of a concatenation."""
+    """What became of one copy: that of a slice, reshape, transpose or pad, or of an input of a concatenation."""
 
     rule: Rule
     kind: Kind
@@ -96,6 +98,8 @@ class Forest:
                 self._fuse_concatenation(node)
             elif node.op in VIEWS:
                 self._fuse_view(node)
+            elif node.op is Op.PAD:
+                self._fuse_pad(node)
             else:
                 self._run_in_place(node)
 
@@ -113,7 +117,7 @@ class Forest:
             self._link(node.output, source, steps, self._derive(node.output, source, steps))
         except _Skip as skip:
             return self._record(node, Outcome.SKIPPED, f"The copy stays, because {skip}.")
-        if any(self._path(source)):
+        if self._path(source):
             reason = "Its source is a view already, and the two compose into one."
             return self._record(node, Outcome.COMPOSED, reason, node.output.nbytes)
         self._record(node, Outcome.MADE, "The output is a view of its source.", node.output.nbytes)
@@ -145,7 +149,7 @@ class Forest:
             if self.accessors[part] != slot(self.accessors[whole]):
                 raise _Skip("an earlier fusion has put it elsewhere in this output")
             return True
-        steps = embed([step for link in self._path(part) for step in link][::-1], slot)
+        steps = embed(self._path(part), slot)
         if steps is None:
             raise _Skip("an earlier fusion has made it a view of a tensor that does not fit in this output")
         moved = self._derive(root, whole, steps)
@@ -153,30 +157,50 @@ class Forest:
         self._link(root, whole, steps, moved)
         return any(self._links[tensor][1] for tensor in moved if tensor is not root)
 
+    def _fuse_pad(self, node: Node) -> None:
+        """The producer writes between the borders if it can. Otherwise the input may at least overlap the output."""
+        source, whole = node.inputs[0], node.output
+        if source.is_constant or self._root[source].size > source.size or not self._is_expendable(source):
+            return
+        root, lead = self._root[source], aligned(head_start(node))
+        if self.rule is Rule.STRIDED and (steps := embed(self._path(source), interior(node))):
+            with suppress(_Skip):
+                self._link(root, whole, steps, self._derive(root, whole, steps))
+                return self._record(node, Outcome.MADE, "The input is written between the borders.", source.nbytes)
+        if lead < whole.nbytes and self.accessors[source].is_contiguous:
+            with suppress(_Skip):
+                steps = (Shift(lead, root.shape),)
+                self._link(root, whole, steps, self._derive(root, whole, steps))
+
+    def _is_expendable(self, source: Tensor) -> bool:
+        """Whether the current node may write over its input."""
+        needed = (
+            t
+            for t in self.trees[self._root[source]]
+            if t in self._inputs or t in self._outputs or (self.lifetimes[t].last >= self._now and t is not source)
+        )
+        accessor = self.accessors[source]
+        return self.lifetimes[source].last == self._now and not any(
+            overlap(accessor, self.accessors[t]) for t in needed
+        )
+
     def _run_in_place(self, node: Node) -> None:
         for source in overwritable(node):
-            root, accessor = self._root[source], self.accessors[source]
-            if self.lifetimes[source].last > self._now or not accessor.is_contiguous:
-                continue
-            if root.size > source.size and any(user.op in _COPIES for user in self.graph.users[node.output]):
+            if self._root[source].size > source.size and any(
+                user.op in _COPIES for user in self.graph.users[node.output]
+            ):
                 continue  # the result is better left free to move into a concatenation
-            needed = (
-                t
-                for t in self.trees[root]
-                if t in self._inputs or t in self._outputs or (self.lifetimes[t].last >= self._now and t is not source)
-            )
-            if any(overlap(accessor, self.accessors[tensor]) for tensor in needed):
-                continue
-            try:
-                return self._link(node.output, source, (), self._derive(node.output, source, ()))
-            except _Skip:
-                continue
+            if self.accessors[source].is_contiguous and self._is_expendable(source):
+                with suppress(_Skip):
+                    return self._link(node.output, source, (), self._derive(node.output, source, ()))
 
-    def _path(self, tensor: Tensor) -> Iterator[tuple[Step, ...]]:
-        """The steps between a tensor and its root, from the tensor up."""
+    def _path(self, tensor: Tensor) -> list[Step]:
+        """The steps from the root to a tensor."""
+        path: list[Step] = []
         while tensor in self._links:
             tensor, steps = self._links[tensor]
-            yield steps[::-1]
+            path[:0] = steps
+        return path
 
     def _derive(self, root: Tensor, parent: Tensor, steps: tuple[Step, ...]) -> dict[Tensor, Accessor]:
         """The accessors that a tree would have with its root linked to `parent`."""

@@ -121,4 +121,4 @@ def _reusable(node: Node) -> Sequence[Tensor]:
     """The inputs whose bytes the output can take over, if they die here."""
     if node.op is Op.CONCATENATION:
         return node.inputs if math.prod(node.output.shape[: node["axis"]]) == 1 else ()
-    return node.inputs if is_alias(node) else overwritable(node)
+    return node.inputs if node.op is Op.PAD or is_alias(node) else overwritable(node)

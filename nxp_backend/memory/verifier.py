@@ -1,7 +1,7 @@
 """Proves a memory plan safe from its accessors alone, knowing nothing of how they were chosen."""
 
 from ..errors import GraphError
-from ..ir import Accessor, Arena, Graph, Op, Tensor
+from ..ir import Accessor, Arena, Graph, Node, Op, Tensor
 from ..ir.ops import BINARY, UNARY
 from .liveness import ALIGNMENT, overlap
 
@@ -40,12 +40,26 @@ def verify_arena(graph: Graph, arena: Arena, contiguous: bool) -> None:
                 write(place, writer)
         elif node.op in _ELEMENTWISE:
             write(output, writer, spared=next((t for t in dying if arena.accessors[t] == output), None))
+        elif node.op is Op.PAD and dying and _pads_in_place(node, arena):
+            write(output, writer, spared=dying[0])
         elif not arena.is_free(node):
             write(output, writer)
         for tensor in dying:
             del live[tensor]
         if node.output in last_read:
             live[node.output] = output.offset, output.end
+
+
+def _pads_in_place(node: Node, arena: Arena) -> bool:
+    """Whether the input is between the borders already, or so far ahead that no run of it is overwritten unread."""
+    source, output = arena.accessors[node.inputs[0]], arena.accessors[node.output]
+    inside = output.slice(tuple(before for before, _ in node["pads"]), source.shape)
+    run = source.itemsize
+    for size, padded in zip(reversed(source.shape), reversed(output.shape)):
+        run *= size
+        if size != padded:
+            break
+    return inside == source or (source.is_contiguous and output.is_contiguous and inside.end <= source.end - run)
 
 
 def _check_accessor(tensor: Tensor, arena: Arena, contiguous: bool) -> None:

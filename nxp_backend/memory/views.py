@@ -1,5 +1,6 @@
 """How one tensor is a view of another, and how such views compose."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -40,7 +41,19 @@ class Transpose:
         return Transpose(tuple(map(self.perm.index, range(len(self.perm)))))
 
 
-Step = Slice | Reshape | Transpose
+@dataclass(frozen=True)
+class Shift:
+    """A dense tensor that begins some bytes into another."""
+
+    offset: int
+    shape: Shape
+
+    def __call__(self, accessor: Accessor) -> Accessor | None:
+        shifted = Accessor.dense(accessor.offset + self.offset, self.shape, accessor.itemsize)
+        return shifted if accessor.is_contiguous else None
+
+
+Step = Slice | Reshape | Transpose | Shift
 
 
 def step_of(node: Node) -> Step:
@@ -60,6 +73,22 @@ def slots(concatenation: Node) -> list[Slice]:
     return places
 
 
+def interior(pad: Node) -> Slice:
+    """Where the input goes in the output."""
+    return Slice(pad.output.shape, tuple(before for before, _ in pad["pads"]), pad.inputs[0].shape)
+
+
+def head_start(pad: Node) -> int:
+    """How many bytes into its output a PAD's input must begin, for the two to share the rest.
+
+    TFLite Micro's kernels pad from the front, and move each run of unpadded bytes at once. With this lead, even the
+    last run lands wholly before the place that it comes from.
+    """
+    x, padded = pad.inputs[0], [axis for axis, sides in enumerate(pad["pads"]) if any(sides)]
+    run = math.prod(x.shape[max(padded, default=0) :]) * x.dtype.itemsize
+    return interior(pad)(Accessor.dense(0, pad.output.shape, x.dtype.itemsize)).end - x.nbytes + run
+
+
 def follow(accessor: Accessor, steps: Iterable[Step]) -> Accessor | None:
     for step in steps:
         if (view := step(accessor)) is None:
@@ -75,10 +104,10 @@ def embed(path: Sequence[Step], slot: Slice) -> tuple[Step, ...] | None:
     """
     inverses: list[Step] = []
     for step in reversed(path):
-        if not isinstance(step, Slice):
+        if isinstance(step, Reshape | Transpose):
             inverses.append(step.inverse())
             continue
-        if inverses or max(step.step or [1]) > 1:
+        if isinstance(step, Shift) or inverses or max(step.step or [1]) > 1:
             return None
         begin = tuple(outer - inner for outer, inner in zip(slot.begin, step.begin))
         if any(first < 0 or first + size > end for first, size, end in zip(begin, step.source, slot.source)):

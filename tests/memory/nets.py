@@ -50,7 +50,7 @@ def tangle(seed):
     tensors = [net.image(4, 4, 8) for _ in range(rng.integers(1, 3))]
     for _ in range(rng.integers(4, 24)):
         x, axis = tensors[-min(len(tensors), int(rng.geometric(0.4)))], int(rng.choice([1, 1, 2, 3]))
-        match int(rng.integers(9)):
+        match int(rng.integers(10)):
             case 0 | 1 if x.shape[axis] > 1:
                 cut = int(rng.integers(1, x.shape[axis]))
                 tensors += [net.narrow(x, axis, 0, cut), net.narrow(x, axis, cut, x.shape[axis] - cut)]
@@ -69,6 +69,10 @@ def tangle(seed):
                 tensors.append(net.emit(Op.SUB, x, alike[rng.integers(len(alike))]))
             case 7:
                 tensors.append(net.emit(Op.LEAKY_RELU, x, alpha=0.5))
+            case 8:
+                tensors.append(
+                    net.pad(x, [(0, 0), *rng.integers(0, 2, (2, 2)).tolist(), (0, 8 * int(rng.integers(4) == 0))])
+                )
             case _:
                 tensors.append(net.conv(x, x.shape[3], 3))
     return net.finish(tensors[-1], *(tensors[i] for i in rng.integers(len(tensors), size=2)))
@@ -101,8 +105,8 @@ def cnn(seed):
                 return net.concatenate([net.conv(x, 4, 3), x, net.pool(x, 3, 1, 1)], 3)
             case 7 if x.size < 6000:
                 op, factor = pick(Op.RESIZE_BILINEAR, Op.RESIZE_NEAREST_NEIGHBOR), pick(2, 2, 4)
-                size = factor * height, factor * width
-                return net.emit(op, x, size=size, align_corners=False, half_pixel_centers=pick(False, True))
+                size, centred = (factor * height, factor * width), op is Op.RESIZE_BILINEAR
+                return net.emit(op, x, size=size, align_corners=False, half_pixel_centers=centred)
             case 8 if x.size < 6000:
                 stride, padding = min(stride, kernel, 2), pick(*Padding)
                 grown = kernel - stride + pick(0, stride - 1) if padding is Padding.VALID else -pick(0, stride - 1)

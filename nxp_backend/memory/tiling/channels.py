@@ -42,7 +42,7 @@ class Chain:
         widest = max(
             [
                 first.output.nbytes + sum(scratch(first)),
-                *(n.inputs[0].nbytes + n.output.nbytes for n in rest if n.op not in UNARY),
+                *(n.inputs[0].nbytes + n.output.nbytes for n in rest if n.op not in UNARY and n.op is not Op.PAD),
             ]
         )
         result = self.nodes[-1].output.nbytes

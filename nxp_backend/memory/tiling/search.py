@@ -11,8 +11,9 @@ import numpy as np
 from ...errors import UnsupportedError
 from ...ir import Builder, Graph, Node, Tensor
 from ...targets import Target
+from ..layout import Layout
 from ..liveness import Block, aligned, lifetimes, profile
-from ..micro import TENSOR_BYTES, scratch
+from ..micro import TENSOR_BYTES
 from .channels import Chain, find_chains
 from .rows import RowMap, row_map, with_explicit_padding
 from .stage import Cost, Stage
@@ -185,7 +186,7 @@ class Search:
             )
             base = Cost.of(original, -1) + Cost(TENSOR_BYTES * max(constants - len(nodes) + len(original), 0))
             if nodes != original:
-                ways.append((base + Cost.of(nodes), _peak(nodes, lasting), nodes, None))
+                ways.append((base + Cost.of(nodes), Layout(_as_graph(nodes, lasting), self.target).bound, nodes, None))
             maps = [m for node in nodes for m in self._maps(node)]
             if not all(map(self._maps, nodes)) or len({m.axis for m in maps}) > 1:
                 continue
@@ -209,10 +210,7 @@ class Search:
         return options
 
 
-def _peak(nodes: tuple[Node, ...], lasting: set[Tensor]) -> int:
-    """The most bytes that the nodes' own tensors take at once, with no views."""
+def _as_graph(nodes: tuple[Node, ...], lasting: set[Tensor]) -> Graph:
     produced = {node.output for node in nodes}
     inputs = tuple(dict.fromkeys(t for node in nodes for t in node.activations if t not in produced))
-    spans = lifetimes(Graph(inputs, nodes, tuple(lasting)))
-    live = profile((Block(*span, 0, aligned(tensor.nbytes)) for tensor, span in spans.items()), len(nodes))
-    return int((live + [sum(scratch(node)) for node in nodes]).max())
+    return Graph(inputs, nodes, tuple(lasting))

@@ -150,8 +150,14 @@ class Stage:
             self.since[first:end] += needed
         for step, m in enumerate(self.maps):
             tensor = m.node.output
-            reusable = [t for t in overwritable(m.node) if t in born and t not in self.kept and last[t] == step]
-            extra = sum(scratch(m.node)) // m.rows_out - bool(reusable) * self._row_bytes(tensor)
+            sources = m.node.activations if m.node.op is Op.PAD else overwritable(m.node)
+            for source in [t for t in sources if t in born and t not in self.kept and last[t] == step][:1]:
+                first_read, end_read = (rows * self._row_bytes(source) for rows in self.reads[m])
+                # A PAD's input overlaps its output but for one row, and only if no other reader needs more of it.
+                if m.node.op is not Op.PAD or np.array_equal(self.needed[source], self.reads[m][0]):
+                    self.upto[step] -= end_read - (m.node.op is Op.PAD) * self._row_bytes(source)
+                    self.since[step] -= first_read
+            extra = sum(scratch(m.node)) // m.rows_out
             if tensor in self.kept and tensor not in self.lasting and self._grain(tensor) > 1:
                 extra += self._row_bytes(tensor)  # behind a halo it would be misaligned, so it is copied there
             self.upto[step] += self.done[tensor] * extra
