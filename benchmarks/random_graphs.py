@@ -110,7 +110,7 @@ class _RandomGraph:
 
     def window(self, size: int) -> Window:
         pick = self.random.choice
-        w = Window(pick([1, 2, 3, 3]), pick([1, 1, 2]), pick([1, 1, 1, 2]))
+        w = Window(pick([1, 2, 3, 3, 5]), pick([1, 1, 2]), pick([1, 1, 1, 2]))
         w = pick([w, w.same(size), w.padded(w.span // 2, w.span // 2)])
         return w if w.outputs(size) > 0 else Window(1)
 
@@ -232,6 +232,14 @@ class _RandomGraph:
         if w.outputs(sequence.shape[2]) < 1:
             return None
         return self.b.conv(sequence, self.random.choice([None, 4]), Window(1), w)
+
+    def add_heads(self, x: Tensor) -> Tensor | None:
+        if x.rank > 4:
+            return None
+        split = self.b.reshape(self.b.linear(x, 12), (*x.shape[:-1], 3, 4))
+        stacked = self.b.transpose(split, (x.rank - 1, *range(x.rank - 1), x.rank))
+        self.pool += [self.b.narrow(stacked, 0, head, 1) for head in range(3)]
+        return self.b.emit(Op.MUL, *self.pool[-2:])
 
     def add_gather(self, x: Tensor) -> Tensor:
         order = self.random.choices(range(x.shape[-1]), k=self.random.randint(1, x.shape[-1]))

@@ -31,8 +31,11 @@ _MOVE_LAYOUTS = (
     layout.reduce_before_transposing,
 )
 STAGES = (
-    # Shuffles first, while each is still a reshape, a transpose and a reshape in a row.
-    Stage(_TIDY, wide=[channels.fold_channel_moves]),
+    # Channels first, while each shuffle is still a reshape, a transpose and a reshape in a row. The next stage
+    # undoes what the two extra rules did to no purpose.
+    Stage(
+        (*_TIDY, slices.slice_of_split_channels, slices.slice_before_transposing), wide=[channels.fold_channel_moves]
+    ),
     Stage(_TIDY + _MOVE_LAYOUTS, wide=[layout.relayout_region, channels.fold_channel_moves]),
     # What no layer before could take in, the layer after may.
     Stage([weights.fold_slice_before]),
@@ -46,6 +49,7 @@ TUNING = (
         [
             convolutions.fold_dilation,
             convolutions.carry_through_depthwise,
+            convolutions.separate_max_pool,
             layout.merge_reshapes,
             layout.sink_layout_move,
         ]

@@ -1,4 +1,4 @@
-"""Convolutions in the forms that an NPU runs fastest."""
+"""Convolutions and poolings in the forms that an NPU runs fastest."""
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from .editor import Editor, Replacement, rewrite
 from .weights import layer_outputs
 
 _NATIVE_DILATION = 2  # beyond it, Vela fills the kernel with zeros
+_SHORTEST_POOL = 4  # a smaller kernel takes as long
 _MOST_CARRIED = 20  # channels; past that, Vela's estimate gains little for the doubled multiply-adds
 
 
@@ -56,3 +57,13 @@ def carry_through_depthwise(b: Editor, node: Node) -> Replacement:
     biases = [b.constant(np.concatenate([np.zeros_like(t.values), t.values])) for t in bias]
     twice = layer_outputs(b, conv, conv.inputs[0], conv.inputs[1], (*range(channels), *range(channels)))
     return b.like(cheap, twice, both, *biases)
+
+
+@rewrite(Op.MAX_POOL_2D)
+def separate_max_pool(b: Editor, pool: Node) -> Replacement:
+    """Before: x -> 5x5 MAX_POOL_2D.  After: x -> 5x1 MAX_POOL_2D -> 1x5 MAX_POOL_2D."""
+    rows, columns = window(pool)
+    if min(rows.kernel, columns.kernel) <= _SHORTEST_POOL or max(pool["stride"]) > 1 or pool.output.shape[2] == 1:
+        return None
+    tall = b.like_windowed(pool, pool.inputs[0], windows=[rows, Window(1)])
+    return b.like_windowed(pool, tall, windows=[Window(1), columns])

@@ -1,7 +1,5 @@
 """Activations and pads that the operator beside them can do by itself."""
 
-
-
 from ..ir import Activation, Node, Op, Tensor, Window, window
 from ..ir.ops import WITH_ACTIVATION
 from .editor import Editor, Replacement, rewrite

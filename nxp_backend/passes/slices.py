@@ -1,5 +1,6 @@
 """Slices, concatenations and pads that undo or repeat one another."""
 
+import math
 from collections.abc import Sequence
 
 from ..ir import Node, Op, Tensor
@@ -72,6 +73,33 @@ def slice_through_reshape(b: Editor, node: Node) -> Replacement:
     if not reshape or not b.producer(reshape.inputs[0], Op.SLICE, Op.CONCATENATION):
         return None
     return b.reshape(Layout.of(reshape).redo(b, node, reshape.inputs), node.output.shape)
+
+
+@rewrite(Op.SLICE)
+def slice_of_split_channels(b: Editor, node: Node) -> Replacement:
+    """Before: x -> RESHAPE [..., 3, n] -> SLICE of one of the three.  After: x -> SLICE of n channels -> RESHAPE."""
+    reshape = b.producer(node.inputs[0], Op.RESHAPE)
+    cut = [axis for axis, size in enumerate(node.output.shape) if size < node.inputs[0].shape[axis]]
+    if not reshape or len(cut) != 1 or node["step"][cut[0]] > 1:
+        return None
+    (x,), (axis,), shape = reshape.inputs, cut, reshape.output.shape
+    if math.prod(shape[axis:]) != x.shape[-1]:
+        return None
+    run = math.prod(shape[axis + 1 :])
+    return b.reshape(b.narrow(x, x.rank - 1, node["begin"][axis] * run, node["size"][axis] * run), node.output.shape)
+
+
+@rewrite(Op.SLICE)
+def slice_before_transposing(b: Editor, node: Node) -> Replacement:
+    """Before: RESHAPE -> TRANSPOSE -> SLICEs that share it out.  After: RESHAPE -> SLICEs -> a TRANSPOSE of each."""
+    transpose = b.producer(node.inputs[0], Op.TRANSPOSE)
+    if not transpose or not b.producer(transpose.inputs[0], Op.RESHAPE) or b.is_output(transpose.output):
+        return None
+    cuts = b.readers(transpose.output)
+    if any(cut.op is not Op.SLICE for cut in cuts) or sum(cut.output.size for cut in cuts) > transpose.output.size:
+        return None
+    layout = Layout.of(transpose)
+    return {cut.output: layout.outward(b, layout.redo(b, cut, transpose.inputs)) for cut in cuts}
 
 
 @rewrite(Op.CONCATENATION)

@@ -29,6 +29,10 @@ def ghost(b, x):
     return b.conv(b.concatenate([x, b.conv(x, None, centred(3), activation=Activation.RELU)], 3), 16, Window(1, 3))
 
 
+def pyramid(b, x):
+    return b.conv(b.windowed(Op.MAX_POOL_2D, b.conv(x, 64), windows=[centred(5)] * 2), 16)
+
+
 def dilated(b, x):
     return b.unary(Op.TANH, b.conv(x, 64, Window(1), Window(3, 1, 8)))
 
@@ -40,6 +44,7 @@ def dilated(b, x):
         (pooled_stem, (1, 224, 224, 3), 2),
         (narrow_output, (1, 96, 96, 8), 1.3),
         (ghost, (1, 56, 56, 8), 1.3),
+        (pyramid, (1, 12, 12, 16), 1.3),
         (dilated, (1, 1, 32, 64), 1.25),
     ],
 )

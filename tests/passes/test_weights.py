@@ -135,3 +135,12 @@ def test_a_strided_slice_stem_folds_into_its_convolution(block, window):
 def test_a_stem_that_drops_a_row_stays():
     b, x = start((1, 9, 8, 3))
     assert ops(rewritten(b, b.conv(b.space_to_depth(x), 8, centred(3)))).count("SLICE") == 4
+
+
+@pytest.mark.parametrize("perm", [(0, 1, 2, 3, 4), (2, 0, 3, 1, 4)])
+def test_queries_keys_and_values_get_a_layer_each(perm):
+    b, x = start((1, 10, 16))
+    stacked = b.transpose(b.reshape(b.linear(x, 48), (1, 10, 3, 2, 8)), perm)
+    after = rewritten(b, *(b.narrow(stacked, perm.index(2), at, 1) for at in range(3)))
+    assert ops(after).count("FULLY_CONNECTED") == 3
+    assert "SLICE" not in ops(after)
