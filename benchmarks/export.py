@@ -13,6 +13,7 @@ import time
 import warnings
 from pathlib import Path
 
+import executorch.kernels.quantized  # noqa: F401  (the peer needs its out variants too)
 import torch
 from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e

@@ -1,22 +1,25 @@
 """The partitioner and the backend, as ExecuTorch calls them."""
 
 import json
+import operator
 import warnings
 from dataclasses import asdict
 from typing import Any, final
 
 import executorch.kernels.quantized  # noqa: F401  (gives quantize and dequantize the out variants that a .pte needs)
-from executorch.exir import EdgeCompileConfig, ExecutorchProgramManager, to_edge_transform_and_lower
+from executorch.exir import EdgeCompileConfig, EdgeProgramManager, ExecutorchProgramManager, to_edge_transform_and_lower
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 from executorch.exir.backend.utils import tag_constant_data
+from executorch.exir.program._program import _generate_edge_program
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from ..fx.constants import Constants
 from ..fx.functional import export, functionalized, with_own_tensors
 from ..fx.nodes import arguments, example, operator_of
+from ..fx.qdq import DEQUANTIZE, QUANTIZE
 from ..targets import DEFAULT_TARGET, Target, get_target
 from .delegate_op import PARTITION
 from .lowered import lower
@@ -24,6 +27,8 @@ from .options import KeepOnCpu, MemoryGoal
 from .payload import build
 from .selection import CpuOperator
 from .tagging import convert_tagged, select_in_place
+
+_NOTHING_TO_DECOMPOSE = (None, PARTITION, QUANTIZE, DEQUANTIZE, operator.getitem)
 
 
 class _OutlinePartitioner(Partitioner):
@@ -113,13 +118,18 @@ def to_executorch(
     outline: GraphModule, target: Target, constants: dict[str, Any] | None = None
 ) -> ExecutorchProgramManager:
     """Takes an outlined module through ExecuTorch's own stages."""
+    config, partitioner = EdgeCompileConfig(_check_ir_validity=False), _OutlinePartitioner(target)
     with warnings.catch_warnings(action="ignore"):
-        edge = to_edge_transform_and_lower(
-            export(outline),
-            partitioner=[_OutlinePartitioner(target)],
-            constant_methods=constants,
-            compile_config=EdgeCompileConfig(_check_ir_validity=False),
-        )
+        program = export(outline)
+        if all(operator_of(node) in _NOTHING_TO_DECOMPOSE for node in program.graph.nodes):
+            # Decomposing starts with a survey of all of PyTorch's operators, which takes longer than the rest together.
+            edge = EdgeProgramManager(_generate_edge_program(config, program), constants, config).to_backend(
+                partitioner
+            )
+        else:
+            edge = to_edge_transform_and_lower(
+                program, partitioner=[partitioner], constant_methods=constants, compile_config=config
+            )
         return edge.to_executorch()
 
 
