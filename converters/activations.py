@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..errors import UnsupportedError
 from ..fx.nodes import aten
 from .registry import Rule, decomposition, pointwise
 from .tables import SIGNED_UNIT_INTERVAL, UNIT_INTERVAL
@@ -12,7 +13,7 @@ _ACTIVATIONS = (
 )
 _ELEMENTARY = "abs erf erfc exp exp2 expm1 log log10 log1p log2 logit reciprocal rsqrt sqrt square"
 _TRIGONOMETRIC = "acos acosh asin asinh atan atanh cos cosh sin sinc sinh tan"
-_STAIRCASES = "ceil floor round sign trunc"
+_STAIRCASES = "round sign"
 
 pointwise(
     *(getattr(aten, name).default for name in f"{_ACTIVATIONS} {_ELEMENTARY} {_TRIGONOMETRIC} {_STAIRCASES}".split())
@@ -33,3 +34,8 @@ def glu(x: Tensor, dim: int = -1) -> Tensor:
     """Two slices, a sigmoid and a product."""
     value, gate = x.chunk(2, dim)
     return value * gate.sigmoid()
+
+
+@decomposition(aten.ceil.default, aten.floor.default, aten.trunc.default)
+def _jumping(x: Tensor) -> Tensor:
+    raise UnsupportedError("it jumps at every whole number, and int8 cannot say on which side of one a value lies")

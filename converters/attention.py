@@ -15,14 +15,14 @@ HIDING = -50.0
 _MASK_REASON = "it prepares a mask that depends on the inputs, and int8 holds neither booleans nor infinities"
 
 
-def masked(scores: Tensor, mask: Tensor) -> Tensor:
-    """Scores with the same softmax over the last axis as `scores + mask`, or as those where a boolean `mask` is true.
+def masked(scores: Tensor, mask: Tensor, hides: bool = False) -> Tensor:
+    """Scores with the same softmax over the last axis as `scores + mask`, or as those that a boolean `mask` shows.
 
     No scale holds both scores and minus infinity. So the visible scores are lifted to a margin above zero, and the
     hidden ones become zero: together those then weigh less than half a step of the softmax.
     """
     with on_cpu(_MASK_REASON):
-        is_visible = mask if mask.dtype == torch.bool else mask > HIDING
+        is_visible = (~mask if hides else mask) if mask.dtype == torch.bool else mask > HIDING
         visible = is_visible.float()
         bias = None if mask.dtype == torch.bool else mask.clamp(min=HIDING) * visible
     if bias is not None and (not is_constant(bias) or bias.any()):

@@ -2,12 +2,14 @@
 
 import math
 
+import torch
+
 from ..fx.nodes import aten
 from ..ir import Activation, Op, Tensor
 from ..ir.ops import WITH_ACTIVATION
 from .arithmetic import binary
 from .lowering import Lowering
-from .registry import Kind, Rule, converter
+from .registry import Kind, Rule, converter, decomposition
 from .values import Value
 
 _CLAMP = Rule(Kind.CLAMPS)
@@ -55,3 +57,10 @@ def relu6(b: Lowering, x: Value) -> Value:
 @converter(aten.clamp_max.default, rule=_CLAMP)
 def clamp_max(b: Lowering, x: Value, high: float) -> Value:
     return clamp(b, x, None, high)
+
+
+@decomposition(aten.clamp.Tensor)
+def clamp_between(x: torch.Tensor, low: torch.Tensor | None = None, high: torch.Tensor | None = None) -> torch.Tensor:
+    """`maximum` and `minimum`."""
+    x = x if low is None else x.maximum(low)
+    return x if high is None else x.minimum(high)

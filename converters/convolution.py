@@ -42,7 +42,7 @@ def conv(
     b: Lowering, x: Value, weight: Constant, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Value:
     weights = _channels_last(Weights.of(weight, bias))
-    windows = as_2d(_windows(weight.shape[2:], stride, padding, dilation))
+    windows = as_2d(sliding_windows(weight.shape[2:], stride, padding, dilation))
     return b.on_images(x, weight.rank - 2, lambda image: convolve(b, image, weights, windows, b.wanted, groups))
 
 
@@ -56,7 +56,7 @@ def conv_transpose(
         raise UnsupportedError("its weights depend on the model's inputs")
     spatial = weight.rank - 2
     weights = _channels_last(Weights.of(weight.transposed(1, 0, *range(2, weight.rank)), bias))
-    windows = as_2d(_windows(weight.shape[2:], stride, padding, 1))
+    windows = as_2d(sliding_windows(weight.shape[2:], stride, padding, 1))
     size = (1, *b.shape[-spatial:])[-2:]
     return b.on_images(x, spatial, lambda image: _spread(b, image, weights, windows, size))
 
@@ -69,7 +69,7 @@ def convolution(b: Lowering, *arguments: Any) -> Value:
     return conv(b, x, weight, bias, stride, padding, dilation, groups)
 
 
-def _windows(kernel: Sequence[int], stride: Any, padding: Any, dilation: Any) -> list[Window]:
+def sliding_windows(kernel: Sequence[int], stride: Any, padding: Any, dilation: Any) -> list[Window]:
     bare = list(map(Window, kernel, per_axis(stride, len(kernel)), per_axis(dilation, len(kernel))))
     if isinstance(padding, str):
         return [window.same(1) for window in bare] if padding == "same" else bare

@@ -30,7 +30,7 @@ from ..targets import Target
 from .lowering import Lowering
 from .registry import CONVERTERS, RENAMES, Converter, Kind, Rule
 from .tables import look_up
-from .values import Constant, Value
+from .values import Constant, Value, contiguous
 
 _ITEM, _COPY = Converter(RENAMES, None), Converter(RENAMES, lambda b, x, *_: x)
 # Fine enough for a fixed output scale, and with a zero point that every operator takes.
@@ -83,7 +83,7 @@ def lower_together(b: Lowering, body: Sequence[Node], values: dict[Node, Any], c
     if len(body) > 1 and not _is_one_with_its_activation(body) and (source := _pointwise_source(body, constants)):
         # The edge dialect spells hardswish, SiLU and the like as several operators.
         b.origin, b.goal = origin(body[-1]), goals[body[-1]]
-        values[body[-1]] = look_up(b, values[source[0]], _as_function(body, constants))
+        values[body[-1]] = look_up(b, values[source[0]], as_function(body, constants))
         return
     for node in body:
         b.goal = goals[node]
@@ -99,7 +99,8 @@ def refusal(node: Node, target: Target, constants: Constants) -> str | None:
         if source in constants:
             return Constant(constants[source].numpy())
         quantization = _STAND_IN if is_float(source) else None
-        return Value.plain(b.input(example(source).shape, quantization))
+        shape = example(source).shape
+        return Value(b.input(shape or (1,), quantization), contiguous(len(shape)))
 
     try:
         if is_getitem(node):
@@ -137,7 +138,7 @@ def _lower(b: Lowering, node: Node, value_of: Callable[[Node], Any], constants: 
     if found.lower is None:
         if not (source := _pointwise_source([node], constants)):
             raise UnsupportedError("it is not a function of one tensor alone")
-        return look_up(b, value_of(source[0]), _as_function([node], constants))
+        return look_up(b, value_of(source[0]), as_function([node], constants))
     result = found.lower(b, *map_arg(list(arguments(node).values()), value_of))  # type: ignore[misc]
     for item in node.users:
         if is_getitem(item) and item.users and result[item.args[1]] is None:
@@ -208,7 +209,7 @@ def _is_tagged(node: Node) -> bool:
     return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
 
 
-def _as_function(body: Sequence[Node], constants: Constants) -> Callable[[np.ndarray], np.ndarray]:
+def as_function(body: Sequence[Node], constants: Constants) -> Callable[[np.ndarray], np.ndarray]:
     def function(inputs: np.ndarray) -> np.ndarray:
         values, x = {}, torch.from_numpy(inputs)
         for node in body:

@@ -40,6 +40,15 @@ def embedding(b: Lowering, table: Operand, indices: Value | Constant, *_: Any) -
     return b.view(index_select(b, table, 0, indices), b.shape)
 
 
+@converter(aten.index.Tensor, rule=_GATHERS)
+def index_one_axis(b: Lowering, x: Operand, indices: Sequence[Value | Constant | None]) -> Value:
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    axis, index = given.popitem()
+    if given or not isinstance(index, Constant) or index.real.dtype.kind != "i" or not isinstance(x, Value):
+        raise UnsupportedError("its indices are not constant integers on neighbouring axes")
+    return b.view(index_select(b, x, axis, Constant(index.real % x.shape[axis])), b.shape)
+
+
 def _take(b: Lowering, x: Value, dim: int, indices: np.ndarray) -> Value:
     axis, size, runs = x.position(dim), x.shape[dim], _runs(indices.tolist())
 
@@ -78,7 +87,7 @@ def _runs(indices: list[int]) -> list[range]:
     return runs
 
 
-def picking(x: Tensor, axis: int, move: Callable[[Tensor], Tensor]) -> Tensor:
+def picking(x: Tensor, axis: int, move: Callable[..., Tensor]) -> Tensor:
     """Does along `axis` what `move` does to a vector, found by giving it the positions themselves."""
     positions = torch.arange(x.shape[axis])
     picked = move(positions.float()).long().flatten()
@@ -89,11 +98,9 @@ def picking(x: Tensor, axis: int, move: Callable[[Tensor], Tensor]) -> Tensor:
 def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     """With constant indices on neighbouring axes, one `index_select`."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if not all(map(is_constant, given.values())):
-        raise UnsupportedError("its indices depend on the inputs and may be negative, which GATHER does not take")
     first, last = min(given), max(given)
-    if len(given) <= last - first or any(index.dtype == torch.bool for index in given.values()):
-        raise UnsupportedError("it has a boolean index, or indices on axes that are not neighbours")
+    if len(given) <= last - first or not all(is_constant(i) and i.dtype != torch.bool for i in given.values()):
+        return NotImplemented
     sizes = x.shape[first : last + 1]
     positions = torch.arange(math.prod(sizes)).reshape(sizes)[tuple(given.values())]
     picked = x.flatten(first, last).index_select(first, positions.flatten())

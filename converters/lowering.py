@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ..errors import UnsupportedError
-from ..ir import Builder, Quantization, Shape, Tensor
+from ..ir import Builder, Op, Quantization, Shape, Tensor, Window
 from ..ir.ops import Pair
 from ..targets import Target
 from ..targets.micro import MAX_CONCATENATION_INPUTS
@@ -99,6 +100,33 @@ class Lowering(Builder):
 
         return self.first_of(lambda: Builder.pad(self, x, pads, value), by_axis)
 
+    def windowed(self, op: Op, x: Tensor, *weights: Tensor, windows: Sequence[Window], **options: Any) -> Tensor:
+        """With any stride."""
+
+        def slide(image: Tensor, windows: Sequence[Window]) -> Tensor:
+            return Builder.windowed(self, op, image, *weights, windows=windows, **options)
+
+        def padded_first() -> Tensor:
+            pads = [(0, 0), *((w.before, w.after) for w in windows), (0, 0)]
+            image = self.pad(x, pads, x.q.limits[0] if op is Op.MAX_POOL_2D else None)
+            return slide(image, [w.padded(0, 0) for w in windows])
+
+        def thinned_after() -> Tensor:
+            y = slide(x, [replace(w, stride=1) for w in windows])
+            for axis, w in enumerate(windows, start=1):
+                y = self.narrow(y, axis, 0, w.outputs(x.shape[axis]), w.stride)
+            return y
+
+        # A lone window's stride means nothing.
+        windows = [
+            replace(w.reaching(size), stride=1) if w.outputs(size) == 1 and w.span >= size else w
+            for w, size in zip(windows, x.shape[1:3])
+        ]
+        return self.first_of(lambda: slide(x, windows), padded_first, thinned_after)
+
+    def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        return super().reshape(x, shape or (1,))
+
     def _around(self, x: Tensor, axis: int) -> Tensor:
         return self.reshape(x, (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])))
 
@@ -176,7 +204,7 @@ class Lowering(Builder):
     def _widen(self, x: Value, rank: int) -> Value:
         extra = rank - x.rank
         order = (*range(extra), *(axis + extra for axis in x.order))
-        return Value(self.reshape(x.tensor, (*(1,) * extra, *x.tensor.shape)), order)
+        return Value(self.reshape(x.tensor, (*(1,) * extra, *x.tensor.shape[: x.rank])), order)
 
 
 def _own_quantization(constant: Constant, bits: int) -> Quantization:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from ..errors import UnsupportedError
 from ..fx.nodes import aten
 from .lowering import Lowering
 from .registry import MOVES, RENAMES, converter, decomposition
@@ -88,16 +87,3 @@ def stack(parts: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
 def cat(b: Lowering, parts: Sequence[Operand], dim: int) -> Value:
     tensors, order = b.aligned([b.value(part, b.wanted) for part in parts])
     return Value(b.concatenate(tensors, order.index(dim % len(order))), order)
-
-
-@converter(aten.constant_pad_nd.default, rule=MOVES)
-def constant_pad(b: Lowering, x: Value, amounts: Sequence[int], value: float) -> Value:
-    """PyTorch lists the last axis first, and crops where an amount is negative."""
-    x, pads = b.value(x, b.wanted), [(0, 0)] * x.rank
-    for back, (before, after) in enumerate(zip(amounts[::2], amounts[1::2]), start=1):
-        size = x.shape[-back] + min(before, 0) + min(after, 0)
-        if size <= 0:
-            raise UnsupportedError("it crops away its whole input")
-        x = x.holding(b.narrow(x.tensor, x.position(-back), -min(before, 0), size))
-        pads[x.position(-back)] = max(before, 0), max(after, 0)
-    return x.holding(b.pad(x.tensor, pads, int(x.q.quantize(value))))

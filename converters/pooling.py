@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from ..errors import UnsupportedError
-from ..fx.nodes import aten
+from ..fx.nodes import arguments, aten
 from ..ir import Op, Padding, Tensor, Window
 from .convolution import as_2d, per_axis
 from .lowering import Lowering
-from .registry import SELECTS, converter
+from .registry import COMPUTES, SELECTS, converter
 from .values import Value
 from .weights import Weights, convolve
 
@@ -65,16 +65,14 @@ def _average_pool(
     divisor: Any = None,
 ) -> Value:
     windows = _windows(x, spatial, kernel, stride, padding, ceil)
-    if divisor not in (None, math.prod(w.kernel for w in windows)):
-        raise UnsupportedError(f"it divides by {divisor}, not by the size of its kernel")
-    return b.on_images(x, spatial, lambda image: average(b, image, windows, count_pad or bool(divisor), bool(divisor)))
+    if divisor:
+        return b.on_images(x, spatial, lambda image: window_sum(b, image, windows, 1 / divisor))
+    return b.on_images(x, spatial, lambda image: average(b, image, windows, count_pad))
 
 
-def average(
-    b: Lowering, x: Tensor, windows: Sequence[Window], count_pad: bool = True, count_overhang: bool = False
-) -> Tensor:
+def average(b: Lowering, x: Tensor, windows: Sequence[Window], count_pad: bool = True) -> Tensor:
     """An NHWC average. `before` is PyTorch's padding on both sides, and the rest of `after` is overhang."""
-    if count_pad and not count_overhang and any(w.after > w.before for w in windows):
+    if count_pad and any(w.after > w.before for w in windows):
         x = b.pad(x, [(0, 0), *((w.before, w.before) for w in windows), (0, 0)])
         windows, count_pad = [w.padded(0, w.after - w.before) for w in windows], False
     windows = [w.reaching(size) for w, size in zip(windows, x.shape[1:3])]
@@ -88,7 +86,7 @@ def average(
     def pool() -> Tensor:
         _require_no_finer_scale(b, x)
         padded = b.pad(x, [(0, 0), *((w.before, w.after) for w in windows), (0, 0)])
-        return b.emit(Op.AVERAGE_POOL_2D, padded, padding=Padding.VALID, **options)
+        return b.windowed(Op.AVERAGE_POOL_2D, padded, windows=[w.padded(0, 0) for w in windows])
 
     return b.first_of(pool, lambda: window_sum(b, x, windows, 1 / math.prod(options["kernel"])))
 
@@ -110,7 +108,11 @@ def avg_pool1d(b: Lowering, *arguments: Any) -> Value:
     return _average_pool(b, 1, *arguments)
 
 
-@converter(aten.avg_pool2d.default, rule=SELECTS)
+@converter(
+    aten.avg_pool2d.default,
+    rule=SELECTS,
+    special_rule=lambda node: COMPUTES if arguments(node)["divisor_override"] else None,
+)
 def avg_pool2d(b: Lowering, *arguments: Any) -> Value:
     return _average_pool(b, 2, *arguments)
 

@@ -14,7 +14,7 @@ from ..ir import Op, Tensor, Window
 from .lowering import Lowering
 from .pooling import average, window_sum
 from .registry import SELECTS, Rule, converter, decomposition
-from .values import Value
+from .values import Value, contiguous
 from .weights import Weights, multiply_rows
 
 Dims = int | Sequence[int] | None
@@ -119,7 +119,7 @@ def argmax(b: Lowering, x: Value, dim: int | None, _: bool) -> Value:
     rows = b.arrange(x, (*(axis for axis in range(x.rank) if axis != dim % x.rank), dim % x.rank))
     b.allowed_steps = 0
     indices = b.emit(Op.ARG_MAX, b.reshape(rows, (rows.size // x.shape[dim], x.shape[dim])), axis=1)
-    return Value.plain(b.reshape(indices, b.shape))
+    return Value(b.reshape(indices, b.shape), contiguous(len(b.shape)))
 
 
 @decomposition(aten.argmin.default)

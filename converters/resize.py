@@ -59,7 +59,7 @@ def _pick_nearest(resize_vector: Any, x: Tensor, size: Sequence[int] | None, fac
     """`index_select` on each axis, for factors that the target's operator does not take."""
     for axis in range(2 - x.dim(), 0):
         arguments = _for_axis(axis, size, factors)
-        x = picking(x, axis, lambda row: resize_vector(row[None, None], *arguments))  # noqa: B023
+        x = picking(x, axis, lambda row, arguments=arguments: resize_vector(row[None, None], *arguments))
     return x
 
 

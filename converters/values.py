@@ -27,7 +27,8 @@ def inverse(order: Order) -> Order:
 class Value:
     """An activation, stored in whatever order its producer left it: axis i of `tensor` is PyTorch's axis `order[i]`.
 
-    A permute only changes `order`. Data moves when an operator needs another order, and no earlier.
+    A permute only changes `order`. Data moves when an operator needs another order, and no earlier. A scalar has
+    no axes in `order`, and one in its tensor, because Vela takes no tensor without.
     """
 
     tensor: Tensor
@@ -61,7 +62,7 @@ class Value:
         return Value(self.tensor, tuple(axes.index(axis) for axis in self.order))
 
     def as_in_pytorch(self, array: np.ndarray) -> np.ndarray:
-        return array.transpose(inverse(self.order))
+        return array.reshape(array.shape[: self.rank]).transpose(inverse(self.order))
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +16,8 @@ from .values import Constant
 _BIAS_LIMITS = {8: 2.0**30, 16: 2.0**38}
 # Up to here a FULLY_CONNECTED is as fast on the Ethos-U as a 1x1 convolution, and needs less arena.
 _FEW_ROWS = 8
+# The NPUs read this many input channels at once, so narrower groups cost no more when they share a convolution.
+_LANES = 8
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,12 @@ class Weights:
         scales = self.scales[part] if len(self.scales) > 1 else self.scales
         return Weights(self.integers[part], scales, None if self.bias is None else self.bias[part])
 
+    def dense(self, groups: int) -> "Weights":
+        """For all input channels, with zeros for those of other groups."""
+        owner = np.arange(len(self.integers)) * groups // len(self.integers)
+        reads = owner[:, None] == np.arange(groups).repeat(self.integers.shape[3])
+        return replace(self, integers=np.tile(self.integers, groups) * reads[:, None, None]) if groups > 1 else self
+
     def tensors(self, source: Quantization, channel_last: bool = False) -> tuple[Tensor, Tensor]:
         """The weights and the bias, for an input quantized as `source`."""
         integers, scales = self.integers, self.scales.astype(np.float32)
@@ -82,13 +90,19 @@ def convolve(
     """An NHWC convolution with weights in OHWI order."""
     outputs, inputs = len(weights.integers) // groups, x.shape[3] // groups
     if groups > 1 and inputs == 1:
-        constants = weights.tensors(x.q, channel_last=True)
-        return b.windowed(Op.DEPTHWISE_CONV_2D, x, *constants, windows=windows, quantization=wanted)
+        with suppress(UnsupportedError):
+            constants = weights.tensors(x.q, channel_last=True)
+            return b.windowed(Op.DEPTHWISE_CONV_2D, x, *constants, windows=windows, quantization=wanted)
+    if groups == 1 or groups * inputs <= _LANES:
+        return b.windowed(Op.CONV_2D, x, *weights.dense(groups).tensors(x.q), windows=windows, quantization=wanted)
+    # A depthwise convolution may only have had too many channels.
+    count = -(-groups // 2) if (inputs, outputs) == (1, 1) else max(_LANES // inputs, 1)
     parts = []
-    for group in range(groups):
-        constants = weights.channels(slice(group * outputs, (group + 1) * outputs)).tensors(x.q)
-        part = b.narrow(x, 3, group * inputs, inputs)
-        parts.append(b.windowed(Op.CONV_2D, part, *constants, windows=windows, quantization=wanted))
+    for first in range(0, groups, count):
+        taken = min(count, groups - first)
+        part = b.narrow(x, 3, first * inputs, taken * inputs)
+        own = weights.channels(slice(first * outputs, (first + taken) * outputs))
+        parts.append(convolve(b, part, own, windows, wanted, taken))
     return b.concatenate(parts, 3)
 
 

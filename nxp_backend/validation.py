@@ -51,7 +51,7 @@ class _PartitionCheck:
     def __call__(self, seen: dict[Node, torch.Tensor], sample: int) -> None:
         graph = self.conversion.graph
         arrays = [
-            seen[port.node].numpy().transpose(port.order).astype(tensor.dtype)
+            seen[port.node].numpy().transpose(port.order).reshape(tensor.shape).astype(tensor.dtype)
             for port, tensor in zip(self.conversion.inputs, graph.inputs)
         ]
         trace = self.evaluator.trace(*arrays)
@@ -59,7 +59,7 @@ class _PartitionCheck:
             self._check_unit(unit, trace, sample)
         for plan, simulator in self.simulators.items():
             for port, tensor, got in zip(self.conversion.outputs, graph.outputs, simulator.run(*arrays), strict=True):
-                expected = self._integers(port.node, trace).transpose(port.order)
+                expected = np.atleast_1d(self._integers(port.node, trace).transpose(port.order))
                 if got.shape != tensor.shape or not np.array_equal(got, expected):
                     raise ValidationError(
                         f"On sample {sample}, the bytes of partition {self.index} under the {plan} memory plan do not "

@@ -97,7 +97,7 @@ def _read(b: Lowering, entry: Node, values: dict[Node, Any], ports: dict[Node, P
         shape = example(source).shape
         port = ports.get(source) or Port(source, tuple(range(len(shape))), "")
         values[source] = Value(
-            b.input([shape[axis] for axis in port.order], quantization, np.int32, port.name), port.order
+            b.input([shape[axis] for axis in port.order] or [1], quantization, np.int32, port.name), port.order
         )
     if values[source].tensor.quantization != quantization:
         raise UnsupportedError(

@@ -38,8 +38,10 @@ class Call:
         self._output_orders = [inverse(order) for order, _, _ in described["outputs"]]
 
     def __call__(self, inputs: Sequence[Tensor], *_: object) -> list[Tensor]:
-        results = self._simulator.run(*(x.numpy().transpose(order) for x, order in zip(inputs, self._input_orders)))
-        return [torch.from_numpy(np.transpose(y, order)) for y, order in zip(results, self._output_orders)]
+        # A scalar has one axis in the file.
+        arrays = [np.atleast_1d(x.numpy().transpose(order)) for x, order in zip(inputs, self._input_orders)]
+        results = self._simulator.run(*arrays)
+        return [torch.from_numpy(y.transpose(order) if order else y.reshape(())) for y, order in zip(results, self._output_orders)]
 
 
 @torch.library.impl(_library, "partition", "CPU")

@@ -142,6 +142,8 @@ class Expansion:
                 raise UnsupportedError
             results = [result if old is node else result[old.args[1]] for old in self._replaced]
             for old, new in zip(self._replaced, results):
+                if new is None:
+                    raise UnsupportedError(f"its result {old.args[1]} is used, and the NPU has no such result")
                 if not isinstance(new, torch.Tensor) or (new.shape, new.dtype) != (
                     example(old).shape,
                     example(old).dtype,

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from ..converters.driver import converter_of, refusal
 from ..converters.registry import DECOMPOSITIONS
 from ..errors import UnsupportedError
-from ..fx.constants import Constants, remove_unused_constants
+from ..fx.constants import Constants, remove_dead_nodes, remove_unused_constants
 from ..fx.functional import functionalized
 from ..fx.nodes import aten, is_getitem, operator_of, remember
 from ..fx.tracing import Expansion
@@ -18,6 +18,7 @@ from ..partitioner.cleanup import clean_up
 from ..partitioner.options import KeepOnCpu
 from ..targets import Target
 from .batch_norm import fold_batch_norms
+from .rewrites import bound_masks, broadcast_instead_of_expanding, fold_into_layer_before, fold_norms_into_layers_after
 
 _DEEPEST = 8
 
@@ -30,12 +31,18 @@ def normalize(module: GraphModule, target: Target, keep: KeepOnCpu) -> GraphModu
     constants = Constants(module)
     constants.fold()
     fold_batch_norms(module, constants, keep)
+    broadcast_instead_of_expanding(module, keep)
+    bound_masks(module, constants, keep)
+    fold_norms_into_layers_after(module, constants, keep)
+    remove_dead_nodes(module)
     for node in list(module.graph.nodes):
         if node.op != "call_function" or node in constants or is_getitem(node) or node.target is aten.copy_.default:
             continue
-        if reason := keep.reason(node) or _settle(node, target, constants, depth=0):
+        if reason := keep.reason(node) or float_reason(node) or _settle(node, target, constants, depth=0):
             remember(node, nxp_reason=reason)
     clean_up(module)
+    fold_into_layer_before(module, constants, keep)
+    remove_dead_nodes(module)
     remove_unused_constants(module)
     module.recompile()
     return module

@@ -20,7 +20,7 @@ from .diagnosis import measure_layers, measure_outputs
 from .emission import emit
 from .junctions import leave_erasing_in_float
 from .normalize import normalize
-from .ranges import leave_unbounded_in_float, observe
+from .ranges import leave_fragile_in_float, leave_unbounded_in_float, observe
 from .recipe import Recipe, plain
 from .scheme import plan
 from .subsets import Subset
@@ -90,6 +90,7 @@ def quantize_module(
         torch.default_generator.manual_seed(0)
         ranges = observe(module, constants, track(calibration, "Calibrating"))
         leave_unbounded_in_float(ranges, constants)
+        leave_fragile_in_float(module, constants, ranges)
         leave_erasing_in_float(module, ranges)
         recipe = plain(module, constants, plan(module, target, constants), ranges)
     quantized = emit(recipe)

@@ -8,6 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ..converters.driver import converter_of
+from ..converters.fragile import fragile
 from ..converters.registry import Kind
 from ..fx.constants import Constants
 from ..fx.nodes import first_input, is_float, is_getitem, operator_of, remember
@@ -48,6 +49,11 @@ def leave_unbounded_in_float(ranges: Mapping[Node, Range], constants: Constants)
             for node in (first_input(tensor) if is_getitem(tensor) else tensor, *tensor.users):
                 if not float_reason(node):
                     remember(node, nxp_reason="it met NaN or infinity in calibration, and int8 holds neither")
+
+
+def leave_fragile_in_float(module: GraphModule, constants: Constants, ranges: Mapping[Node, Range]) -> None:
+    for node, reason in fragile(module, constants, ranges).items():
+        remember(node, nxp_reason=float_reason(node) or reason)
 
 
 def unsaturated(tensor: Node, span: Range, constants: Constants) -> Range:

@@ -1,0 +1,69 @@
+"""Finds, from the ranges seen in calibration, the operators whose results int8 would ruin."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from torch.fx import GraphModule, Node
+
+from ..fx.constants import Constants
+from ..fx.nodes import aten, first_input, is_float, operator_name, operator_of
+from .driver import as_function, converter_of
+from .tables import UNIT_INTERVAL
+
+Range = tuple[float, float]
+_WITH_POLES = {
+    aten.atanh,
+    aten.log,
+    aten.log10,
+    aten.log1p,
+    aten.log2,
+    aten.logit,
+    aten.pow,
+    aten.reciprocal,
+    aten.rsqrt,
+    aten.tan,
+}
+_SOFTMAXES = {aten.softmax, aten._softmax}
+# The share of its range by which rounding the input may move a result, at the worst point.
+_LARGEST_SHIFT = 1 / 8
+_FEWEST_SOFTMAX_STEPS = 2
+
+
+def fragile(module: GraphModule, constants: Constants, ranges: Mapping[Node, Range]) -> dict[Node, str]:
+    """The nodes to leave in float, each with the reason."""
+    reasons: dict[Node, str] = {}
+    for node in module.graph.nodes:
+        family = getattr(operator_of(node), "overloadpacket", None)
+        if node in constants or node not in ranges or not converter_of(node):
+            continue
+        if family in _SOFTMAXES and (peak := ranges[node][1]) < _FEWEST_SOFTMAX_STEPS * UNIT_INTERVAL.scale:
+            reason = f"a softmax's results were at most {peak:.2g} in calibration, and int8 gives them steps of 1/256"
+            reasons |= dict.fromkeys([node, *node.users], reason)
+        elif family in _WITH_POLES and (span := ranges.get(first_input(node))) and _is_steep(node, constants, ranges):
+            reason = f"{operator_name(node)} is too steep for int8 somewhere between {span[0]:.3g} and {span[1]:.3g}"
+            reasons |= dict.fromkeys([*_makers_of_small_values(node, ranges), node, *node.users], reason)
+    return {node: reason for node, reason in reasons.items() if node.op == "call_function" and node not in constants}
+
+
+def _is_steep(node: Node, constants: Constants, ranges: Mapping[Node, Range]) -> bool:
+    (low, high), (lowest, highest) = ranges[first_input(node)], ranges[node]
+    if low == high or not np.isfinite([low, high]).all():
+        return False
+    half_step = (max(high, 0) - min(low, 0)) / 510
+    results = as_function([node], constants)(np.arange(low, high, half_step, dtype=np.float32))
+    return not (np.abs(np.diff(results)) <= _LARGEST_SHIFT * (max(highest, 0) - min(lowest, 0))).all()
+
+
+def _makers_of_small_values(node: Node, ranges: Mapping[Node, Range]) -> list[Node]:
+    """Rounded anywhere on its way, a small divisor could become zero.
+
+    It is as far back as the signed values that it was made from, such as those squared for a variance.
+    """
+    found = dict.fromkeys(filter(is_float, node.all_input_nodes))
+    pending = list(found)
+    while pending:
+        for source in pending.pop().all_input_nodes:
+            if source not in found and source in ranges and ranges[source][0] >= 0:
+                found[source] = None
+                pending.append(source)
+    return list(found)
