@@ -11,13 +11,10 @@ from .tables import SIGNED_UNIT_INTERVAL, UNIT_INTERVAL
 _ACTIVATIONS = (
     "celu elu gelu hardshrink hardsigmoid hardswish leaky_relu log_sigmoid mish selu softplus softshrink threshold"
 )
-_ELEMENTARY = "abs erf erfc exp exp2 expm1 log log10 log1p log2 logit reciprocal rsqrt sqrt square"
+_ELEMENTARY = "abs erf erfc exp exp2 expm1 log log10 log1p log2 logit reciprocal rsqrt sign sqrt square"
 _TRIGONOMETRIC = "acos acosh asin asinh atan atanh cos cosh sin sinc sinh tan"
-_STAIRCASES = "round sign"
 
-pointwise(
-    *(getattr(aten, name).default for name in f"{_ACTIVATIONS} {_ELEMENTARY} {_TRIGONOMETRIC} {_STAIRCASES}".split())
-)
+pointwise(*(getattr(aten, name).default for name in f"{_ACTIVATIONS} {_ELEMENTARY} {_TRIGONOMETRIC}".split()))
 pointwise(aten.pow.Tensor_Scalar, aten.pow.Scalar, aten.rsub.Scalar)
 pointwise(aten.sigmoid.default, rule=Rule(fixed_output=UNIT_INTERVAL))
 pointwise(aten.tanh.default, rule=Rule(fixed_output=SIGNED_UNIT_INTERVAL))
@@ -36,6 +33,8 @@ def glu(x: Tensor, dim: int = -1) -> Tensor:
     return value * gate.sigmoid()
 
 
-@decomposition(aten.ceil.default, aten.floor.default, aten.trunc.default)
-def _jumping(x: Tensor) -> Tensor:
-    raise UnsupportedError("it jumps at every whole number, and int8 cannot say on which side of one a value lies")
+@decomposition(aten.ceil.default, aten.floor.default, aten.round.default, aten.round.decimals, aten.trunc.default)
+def _jumping(*_: Tensor, **__: int) -> Tensor:
+    raise UnsupportedError(
+        "it jumps at values that inputs often have, and int8 cannot say on which side of those they lie"
+    )

@@ -23,10 +23,11 @@ _WITH_POLES = {
     aten.rsqrt,
     aten.tan,
 }
+_EXTREMES = {aten.amax, aten.amin, aten.max, aten.min}
 _SOFTMAXES = {aten.softmax, aten._softmax}
 # The share of its range by which rounding the input may move a result, at the worst point.
 _LARGEST_SHIFT = 1 / 8
-_FEWEST_SOFTMAX_STEPS = 2
+_FEWEST_STEPS = 2
 
 
 def fragile(module: GraphModule, constants: Constants, ranges: Mapping[Node, Range]) -> dict[Node, str]:
@@ -36,22 +37,31 @@ def fragile(module: GraphModule, constants: Constants, ranges: Mapping[Node, Ran
         family = getattr(operator_of(node), "overloadpacket", None)
         if node in constants or node not in ranges or not converter_of(node):
             continue
-        if family in _SOFTMAXES and (peak := ranges[node][1]) < _FEWEST_SOFTMAX_STEPS * UNIT_INTERVAL.scale:
+        if family in _SOFTMAXES and (peak := ranges[node][1]) < _FEWEST_STEPS * UNIT_INTERVAL.scale:
             reason = f"a softmax's results were at most {peak:.2g} in calibration, and int8 gives them steps of 1/256"
             reasons |= dict.fromkeys([node, *node.users], reason)
+        elif family in _EXTREMES and _is_lost_in_input(node, ranges):
+            reasons[node] = "its results are under two of its input's steps in size, and it has to keep that scale"
         elif family in _WITH_POLES and (span := ranges.get(first_input(node))) and _is_steep(node, constants, ranges):
             reason = f"{operator_name(node)} is too steep for int8 somewhere between {span[0]:.3g} and {span[1]:.3g}"
             reasons |= dict.fromkeys([*_makers_of_small_values(node, ranges), node, *node.users], reason)
     return {node: reason for node, reason in reasons.items() if node.op == "call_function" and node not in constants}
 
 
+def _step(span: Range) -> float:
+    return (max(span[1], 0) - min(span[0], 0)) / 255
+
+
+def _is_lost_in_input(node: Node, ranges: Mapping[Node, Range]) -> bool:
+    return 0 < max(map(abs, ranges[node])) < _FEWEST_STEPS * _step(ranges[first_input(node)])
+
+
 def _is_steep(node: Node, constants: Constants, ranges: Mapping[Node, Range]) -> bool:
-    (low, high), (lowest, highest) = ranges[first_input(node)], ranges[node]
-    if low == high or not np.isfinite([low, high]).all():
+    low, high = span = ranges[first_input(node)]
+    if low == high or not np.isfinite(span).all():
         return False
-    half_step = (max(high, 0) - min(low, 0)) / 510
-    results = as_function([node], constants)(np.arange(low, high, half_step, dtype=np.float32))
-    return not (np.abs(np.diff(results)) <= _LARGEST_SHIFT * (max(highest, 0) - min(lowest, 0))).all()
+    results = as_function([node], constants)(np.arange(low, high, _step(span) / 2, dtype=np.float32))
+    return not (np.abs(np.diff(results)) <= _LARGEST_SHIFT * 255 * _step(ranges[node])).all()
 
 
 def _makers_of_small_values(node: Node, ranges: Mapping[Node, Range]) -> list[Node]:
