@@ -110,7 +110,7 @@ class _RandomGraph:
 
     def window(self, size: int) -> Window:
         pick = self.random.choice
-        w = Window(pick([1, 2, 3, 3, 5]), pick([1, 1, 2]), pick([1, 1, 1, 2]))
+        w = Window(pick([1, 2, 3, 3, 5]), pick([1, 1, 1, 2, 2, 4]), pick([1, 1, 1, 2]))
         w = pick([w, w.same(size), w.padded(w.span // 2, w.span // 2)])
         return w if w.outputs(size) > 0 else Window(1)
 

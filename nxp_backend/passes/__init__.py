@@ -30,6 +30,8 @@ _MOVE_LAYOUTS = (
     layout.sink_layout_move,
     layout.reduce_before_transposing,
 )
+# Last, because other rules would undo these or see less after them.
+_LEGALIZE = Stage([slices.split_wide_concatenation, convolutions.hide_pad_from_vela])
 STAGES = (
     # Channels first, while each shuffle is still a reshape, a transpose and a reshape in a row. The next stage
     # undoes what the two extra rules did to no purpose.
@@ -39,8 +41,7 @@ STAGES = (
     Stage(_TIDY + _MOVE_LAYOUTS, wide=[layout.relayout_region, channels.fold_channel_moves]),
     # What no layer before could take in, the layer after may.
     Stage([weights.fold_slice_before]),
-    # Last, because the rules above see more in one wide concatenation.
-    Stage([slices.split_wide_concatenation]),
+    _LEGALIZE,
 )
 
 
@@ -55,6 +56,7 @@ TUNING = (
         ]
     ),
     Stage([transfers.read_in_bursts, transfers.write_in_bursts]),
+    _LEGALIZE,
 )
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -248,8 +249,8 @@ class _Rebuild:
 def _runs(parts: Sequence[Tensor], channels: Iterable[int]) -> list[tuple[Tensor, Channels]]:
     """Channels of parts that are laid end to end, as runs of the channels of one part."""
     starts = _starts(parts)
-    runs = itertools.groupby(channels, lambda channel: bisect.bisect(starts, channel) - 1)
-    return [(parts[index], tuple(channel - starts[index] for channel in run)) for index, run in runs]
+    runs = itertools.groupby(channels, functools.partial(bisect.bisect, starts))
+    return [(parts[after - 1], tuple([channel - starts[after - 1] for channel in run])) for after, run in runs]
 
 
 def _starts(parts: Sequence[Tensor]) -> list[int]:
@@ -284,6 +285,8 @@ def _together(wishes: list[Channels]) -> list[Channels]:
 
 def _apart(wishes: list[Channels]) -> list[Channels]:
     """An operator for each set of channels that have the same readers."""
+    if len(wishes) == 1:
+        return _together(wishes)
     readers = defaultdict(list)
     for index, wish in enumerate(wishes):
         for channel in wish:
@@ -305,6 +308,9 @@ def fold_channel_moves(b: Editor, node: Node) -> Replacement:
         return None
     region = _Region(b, node.output)
     b.settled.update(region.tensors)
+    if (nodes := frozenset(region.nodes)) in b.weighed:
+        return None
+    b.weighed.add(nodes)
     rebuilds = []
     for grouping in GROUPINGS:
         with contextlib.suppress(UnsupportedError):

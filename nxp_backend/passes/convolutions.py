@@ -3,8 +3,10 @@
 import numpy as np
 
 from ..ir import Node, Op, Quantization, Window, window
+from ..targets.ethos_u import NATIVE_STRIDE
 from .cost import CHANNELS_AT_ONCE
 from .editor import Editor, Replacement, rewrite
+from .fusion import unpadded
 from .weights import layer_outputs
 
 _NATIVE_DILATION = 2  # beyond it, Vela fills the kernel with zeros
@@ -67,3 +69,18 @@ def separate_max_pool(b: Editor, pool: Node) -> Replacement:
         return None
     tall = b.like_windowed(pool, pool.inputs[0], windows=[rows, Window(1)])
     return b.like_windowed(pool, tall, windows=[Window(1), columns])
+
+
+@rewrite(Op.CONV_2D)
+def hide_pad_from_vela(b: Editor, conv: Node) -> Replacement:
+    """Before: x -> PAD -> CONV_2D of a wide stride, on which Vela fails once it has fused the two.
+
+    After: the PAD on rows of bytes, between reshapes.
+    """
+    x, (rows, columns) = unpadded(b, conv)
+    if not b.target.uses_vela or max(conv["stride"]) <= NATIVE_STRIDE or x is conv.inputs[0]:
+        return None
+    batch, height, width, channels = x.shape
+    pads = (0, 0), (rows.before, rows.after), (0, 0), (columns.before * channels, columns.after * channels)
+    padded = b.pad(b.reshape(x, (batch, height, 1, width * channels)), pads)
+    return b.like(conv, b.reshape(padded, conv.inputs[0].shape), *conv.inputs[1:])

@@ -50,7 +50,9 @@ class Editor(Builder):
     def __init__(self, graph: Graph, target: Target) -> None:
         super().__init__(self._refuse)
         self.target = target
-        self.settled: set[Hashable] = set()  # what a wide rule has turned down in this sweep
+        # Notes that spare wide rules from repeating themselves: for one sweep, and for good.
+        self.settled: set[Hashable] = set()
+        self.weighed: set[Hashable] = set()
         self._graph = graph
         self._outputs = list(graph.outputs)
         self._is_output = set(graph.outputs)

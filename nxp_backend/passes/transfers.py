@@ -13,6 +13,7 @@ import numpy as np
 
 from ..errors import UnsupportedError
 from ..ir import Node, Op, Tensor, Window
+from ..targets.ethos_u import NATIVE_STRIDE
 from ..targets.micro import MAX_CONCATENATION_INPUTS
 from .cost import CHANNELS_AT_ONCE
 from .editor import Editor, Replacement, rewrite
@@ -106,8 +107,12 @@ def _pixels_at_once(conv: Node, image: Tensor, w: Window) -> int | None:
     (_, _, width, outputs), (_, _, length, channels) = conv.output.shape, image.shape
     pixels = CHANNELS_AT_ONCE // math.gcd(CHANNELS_AT_ONCE, w.stride * channels)
     fits = w.dilation == 1 and width % pixels == 0 and length * channels % CHANNELS_AT_ONCE == 0
-    # The output is no longer in bricks, which slows its readers unless one brick holds it. The NPU strides by 3.
-    pays = pixels <= _MOST_PIXELS and outputs <= _BRICK and pixels * w.stride * channels <= 3 * CHANNELS_AT_ONCE
+    # The output is no longer in bricks, which slows its readers unless one brick holds it.
+    pays = (
+        pixels <= _MOST_PIXELS
+        and outputs <= _BRICK
+        and pixels * w.stride * channels <= NATIVE_STRIDE * CHANNELS_AT_ONCE
+    )
     return pixels if fits and pays else None
 
 

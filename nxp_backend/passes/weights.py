@@ -7,6 +7,7 @@ import numpy as np
 
 from ..errors import UnsupportedError
 from ..ir import Node, Op, Quantization, Tensor, Window
+from ..targets.ethos_u import NATIVE_STRIDE
 from .cost import cost
 from .editor import Editor, Replacement, rewrite
 from .fusion import unpadded
@@ -110,6 +111,8 @@ def fold_strided_slices(b: Editor, conv: Node) -> Replacement:
     for (row, column), part in zip(phases, np.split(weights.values, len(phases), axis=3)):
         spread[:, row :: block[0], column :: block[1]] = part
     windows = tuple(Window(w.kernel * n, w.stride * n, 1, w.before * n, w.after * n) for w, n in zip(windows, block))
+    if b.target.uses_vela and max(w.stride for w in windows) > NATIVE_STRIDE:
+        return None
     return b.like_windowed(conv, x, b.constant(spread, weights.q), *bias, windows=windows)
 
 

@@ -7,12 +7,14 @@ from .limits import at_most, input_shapes, is_int16, largest_stride, limit, resi
 from .micro import NO_INT16
 from .target import Evidence, Support, Target
 
-_STRIDE = at_most("a stride", 3, largest_stride)
+NATIVE_STRIDE = 3  # beyond it, Vela runs an operator piece by piece, if at all
+
+_STRIDE = at_most("a stride", NATIVE_STRIDE, largest_stride)
 _WIDE_STRIDE = limit(
-    "a stride of at most 3, unless it neither pads nor dilates",
+    f"a stride of at most {NATIVE_STRIDE}, unless it neither pads nor dilates",
     largest_stride,
     lambda node: (
-        largest_stride(node) <= 3
+        largest_stride(node) <= NATIVE_STRIDE
         or (node["padding"] is Padding.VALID and node.options.get("dilation", (1, 1)) == (1, 1))
     ),
 )

@@ -2,7 +2,7 @@ import pytest
 
 from benchmarks.judge import vela
 from nxp_backend.ir import Activation, Op, Window
-from nxp_backend.passes import tune
+from nxp_backend.passes import optimize, tune
 from nxp_backend.tflite import write
 
 from .checks import centred, ops, rewritten, start
@@ -98,3 +98,12 @@ def test_a_dilation_that_divides_the_sequence_becomes_its_rows(length, dilation,
     b, x = start((1, 1, length, 4))
     after = tuned(b, b.conv(x, 8, Window(1), Window(3, 1, dilation, 2 * dilation, 0)))
     assert [max(node["dilation"]) for node in after.nodes if node.op is Op.CONV_2D] == [left]
+
+
+@pytest.mark.parametrize("size", [32, 96])
+def test_vela_takes_a_padded_convolution_of_a_wide_stride(size, tmp_path):
+    b, x = start((1, size, size, 3))
+    y = b.conv(x, 8, Window(11, 4, 1, 2, 2))
+    graph = rewritten(b, y, target="imx93", by=lambda graph, target: tune(optimize(graph, target), target))
+    (tmp_path / "model.tflite").write_bytes(write(graph))
+    assert vela(tmp_path / "model.tflite")["cpu_operators"] == 0
