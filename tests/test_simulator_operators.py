@@ -76,6 +76,23 @@ def test_the_largest_products_do_not_saturate(bits, isa, monkeypatch):
     assert_exact(graph, [np.array([*x.q.limits, 1, -100], x.dtype)[:, None].repeat(3001, 1)])
 
 
+@pytest.mark.parametrize(
+    ("bits", "bias_type", "largest_bias", "exponents"),
+    [
+        (8, "i4", 2**31 - 1, (-12, -4)),
+        (8, "i4", 100, (-2, 3)),
+        (16, "i4", 10**5, (-3, -2)),
+        (16, "i8", 2**44, (-12, -4)),
+    ],
+)
+def test_extreme_biases_and_weight_scales(bits, bias_type, largest_bias, exponents):
+    b, rng = Builder(), np.random.default_rng(0)
+    x = b.input((9, 5), Quantization.of(0.1, bits=bits))
+    weights = b.constant(rng.integers(-128, 128, (64, 5), np.int8), Quantization.of(np.logspace(*exponents, 64)))
+    bias = b.constant(rng.integers(-largest_bias, largest_bias, 64).astype(bias_type))
+    assert_exact(b.finish(b.emit(Op.FULLY_CONNECTED, x, weights, bias)), [random_array(rng, x)])
+
+
 @pytest.mark.parametrize("scale", [1e-7, 1e-5, 1e-3, 1, 100])
 @pytest.mark.parametrize("op", [Op.LOGISTIC, Op.TANH, Op.SOFTMAX, Op.HARD_SWISH, Op.RELU6, Op.EXP])
 def test_extreme_scales(op, scale):

@@ -109,8 +109,9 @@ def _check_weights(node: Node) -> None:
     x, weights, *biases = node.inputs
     _need(all(tensor.is_constant for tensor in node.inputs[1:]), "constant weights and bias")
     _typed(weights, _INT8)
+    wide = [_INT64, _INT32] if node.op in (Op.CONV_2D, Op.FULLY_CONNECTED) else [_INT64]
     for bias in biases:
-        _typed(bias, *([_INT32] if x.dtype == _INT8 else _INDICES))
+        _typed(bias, *([_INT32] if x.dtype == _INT8 else wide))
     _need(weights.quantization and weights.q.zero_point == 0, "weights quantized with zero point 0")
     axis, scales = 3 if node.op is Op.DEPTHWISE_CONV_2D else 0, weights.q.scales
     per_channel = (weights.q.axis, len(scales)) == (axis, weights.shape[axis])
