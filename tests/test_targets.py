@@ -1,6 +1,7 @@
 """The targets' data, against Vela, TFLite Micro and the figures that NXP publishes."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -262,3 +263,23 @@ def test_evidence():
 def test_an_unknown_target_is_named_with_the_known_ones():
     with pytest.raises(OptionError, match=r"'imx95'.*imxrt700, mcxn94x, imx93"):
         get_target("imx95")
+
+
+def operator_table():
+    def cell(support):
+        if not support:
+            return "-"
+        if support.int16 in (None, support.evidence):
+            return f"{support.evidence}, also int16" if support.int16 else support.evidence
+        return f"{support.evidence}, int16 {support.int16}"
+
+    groups = {}
+    for op in sorted(Op):
+        groups.setdefault(tuple(cell(target.operators.get(op)) for target in TARGETS.values()), []).append(f"`{op}`")
+    rows = [("Operators", *(f"`{name}`" for name in TARGETS)), ("---",) * (1 + len(TARGETS))]
+    rows += [(", ".join(names), *cells) for cells, names in groups.items() if set(cells) != {"-"}]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def test_the_manual_has_the_current_operators():
+    assert operator_table() in (Path(__file__).parents[1] / "docs/targets.md").read_text(), operator_table()
