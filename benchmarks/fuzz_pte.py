@@ -4,7 +4,6 @@ usage: python -m benchmarks.fuzz_pte [COUNT [FIRST_SEED]]
 """
 
 import os
-import random
 import resource
 import signal
 import struct
@@ -13,39 +12,25 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 import nxp_backend
 
+from . import fuzz_reader
+
 SECONDS = 10
 EXTRA_BYTES = 6 << 30
 LARGEST_INPUT = 1 << 22
 BATCH = 2000
-_WORDS = (0, 1, 2, 3, 4, 7, 16, 255, 1 << 16, (1 << 31) - 1, 1 << 31, (1 << 32) - 1)
 
 
 def mutated(data: bytes, seed: int) -> bytes:
     """Mostly in the program itself, since the payloads have a fuzzer of their own."""
-    rng, result = random.Random(seed), bytearray(data)
-    (program_bytes,) = struct.unpack_from("<Q", data, 16)
-    for _ in range(rng.choice([1, 1, 1, 2, 4])):
-        at = rng.randrange((program_bytes if rng.random() < 0.9 else len(data)) - 4)
-        word = at & ~3
-        match rng.randrange(5):
-            case 0:
-                result[at] ^= 1 << rng.randrange(8)
-            case 1:
-                result[at] = rng.randrange(256)
-            case 2:
-                struct.pack_into("<I", result, word, rng.choice(_WORDS))
-            case 3:
-                (old,) = struct.unpack_from("<I", result, word)
-                struct.pack_into("<I", result, word, (old + rng.choice([-8, -4, -1, 1, 4, 8])) % (1 << 32))
-            case 4:
-                other = rng.randrange(program_bytes - 4) & ~3
-                result[word : word + 4] = data[other : other + 4]
-    return bytes(result[: rng.randrange(len(data))] if rng.random() < 0.02 else result)
+    rng = np.random.default_rng(seed)
+    end = struct.unpack_from("<Q", data, 16)[0] if rng.random() < 0.9 else len(data)
+    return fuzz_reader.mutated(rng, data[:end]) + data[end:]
 
 
 def outcome(data: bytes) -> str:

@@ -77,6 +77,11 @@ def test_everything_but_the_payloads_stays(tmp_path):
         nxp_backend.load(board)
 
 
+def test_damage_that_only_executorchs_serializer_meets_is_our_error(tmp_path):
+    with pytest.raises(FileFormatError, match="cannot rewrite"):
+        write_board_files(programs.convolution().replace(b"forward", b"forw\xffrd"), tmp_path)
+
+
 def test_an_operator_that_vela_leaves_on_the_cpu_is_named(tmp_path):
     b = Builder()
     picked = b.emit(Op.GATHER, b.emit(Op.RELU, b.input((8, 4), Q)), b.constant(np.array([5, 1], np.int32)), axis=0)

@@ -1,11 +1,12 @@
 """The ExecuTorch route: the same `.pte`, with each payload swapped for one that a stock backend runs."""
 
+import struct
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import UnsupportedError
+from ..errors import FileFormatError, UnsupportedError
 from ..runtime import BACKEND, Pte
 from ..runtime.pte import plain_dim_order
 from ..targets import Target
@@ -28,7 +29,11 @@ def for_executorch(pte: Pte, target: Target, name: str, directory: Path) -> tupl
             if key not in compiled:
                 compiled[key] = _BACKENDS[target.name](partition)
             delegates[method.name].append(compiled[key])
-    data = _swap(pte.data, delegates)
+    try:
+        data = _swap(pte.data, delegates)
+    except (struct.error, ValueError, TypeError, LookupError, AttributeError) as error:
+        # ExecuTorch's serializer reads fields that running has no use for, and checks none of them.
+        raise FileFormatError(f"The .pte is corrupt: ExecuTorch cannot rewrite it ({error}).") from error
     main = pte.methods.get("forward") or next(method for method in methods if method.partitions)
     on_vela = target.name == "imx93"
     names = f"{name}_{target.name}.pte", f"{name}.h"

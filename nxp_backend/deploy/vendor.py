@@ -2,7 +2,6 @@
 
 import os
 import signal
-import struct
 import subprocess
 import sys
 from collections import Counter
@@ -17,7 +16,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ..errors import ToolError
 from ..ir import Graph, Tensor
 from ..tflite.metadata import OFFLINE
-from ..tflite.reader import root_of
+from ..tflite.reader import as_format_errors, root_of
 from ..tflite.vocabulary import TENSOR_TYPES, names_of
 
 TIMEOUT_SECONDS = 1800  # NXP's compiler can hang in its own crash handler.
@@ -50,7 +49,8 @@ def run_python(tool: str, arguments: Sequence[str], folder: Path, result: Path) 
 
 
 def unpack(data: bytes) -> Any:
-    return schema.ModelT.InitFromObj(root_of(data))
+    with as_format_errors():
+        return schema.ModelT.InitFromObj(root_of(data))
 
 
 def operator_names(model: Any) -> list[str]:
@@ -84,7 +84,7 @@ class VendorModel:
             self.listed_inputs, self.listed_outputs = self._subgraph.inputs.tolist(), self._subgraph.outputs.tolist()
             self.inputs = self._match(graph.inputs, self.listed_inputs, "inputs")
             self.outputs = self._match(graph.outputs, self.listed_outputs, "outputs")
-        except (struct.error, ValueError, TypeError, LookupError, AttributeError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise ToolError(f"{tool} gave something other than a TFLite model of one subgraph: {error}") from None
 
     def _match(self, wanted: Sequence[Tensor], listed: list[int], what: str) -> list[int]:

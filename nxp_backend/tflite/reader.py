@@ -44,7 +44,7 @@ class Model:
 
 def read(data: bytes) -> Model:
     """Raises `FileFormatError` for a file that is corrupt, foreign, too new, or not int8."""
-    with _as_format_errors():
+    with as_format_errors():
         return _Reader(bytes(data)).model()
 
 
@@ -55,7 +55,7 @@ def root_of(data: bytes) -> Any:
 
 
 @contextmanager
-def _as_format_errors() -> Iterator[None]:
+def as_format_errors() -> Iterator[None]:
     """The generated schema code checks nothing, so a wild offset shows as one of Python's own errors."""
     try:
         yield
