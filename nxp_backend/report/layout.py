@@ -1,9 +1,10 @@
 """The sections, tables and cells that both the terminal and the HTML page draw."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 Tone = Literal["", "good", "warn", "bad"]
 
@@ -71,6 +72,11 @@ def printable(text: object) -> str:
     """Control characters in a user's names would otherwise drive the terminal, or reorder the text around them."""
     text = str(text)
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def plain_json(value: object) -> Any:
+    """Nothing but dicts, lists, strings, finite numbers and None, which also stands for what is not finite."""
+    return json.loads(json.dumps(value, default=vars), parse_constant=lambda _: None)
 
 
 def size(count: float) -> str:

@@ -4,7 +4,6 @@ import json
 import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +12,7 @@ from ..ir import Origin
 from ..targets import Evidence, Target
 from . import cycles
 from .facts import Assumption, CpuOperator, Estimate, Flash, Layer, Partition, Port, Ram
+from .layout import plain_json
 
 _FIELDS = (
     *("title", "target", "inputs", "outputs", "cpu_operators", "other_delegates", "assumptions"),
@@ -104,9 +104,8 @@ class Report(ABC):
         return [Assumption(subject, len(found), found[0], detail) for (subject, detail), found in uses.items()]
 
     def to_dict(self) -> dict[str, Any]:
-        """Nothing but dicts, lists, strings, finite numbers and None."""
-        text = json.dumps({field: getattr(self, field) for field in _FIELDS}, default=asdict)
-        return json.loads(text, parse_constant=lambda _: None)
+        """Plain JSON."""
+        return plain_json({field: getattr(self, field) for field in _FIELDS})
 
     def to_text(self, full: bool = False) -> str:
         """Long tables are cut to their most telling rows, unless `full`."""

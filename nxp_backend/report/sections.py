@@ -209,8 +209,8 @@ def _layers(report: Report) -> Parts:
         return
     if report.estimate:
         yield (
-            "Cycles are estimates, fitted to published timings of whole networks. Left out of the fit, a network is off "
-            f"by {cycles.LEAVE_ONE_OUT_ERROR:.0%} on average and {cycles.WORST_LEAVE_ONE_OUT_ERROR:.0%} at worst. "
+            "Cycles are estimates, fitted to published timings of whole networks. Left out of the fit, a network is "
+            f"off by {cycles.LEAVE_ONE_OUT_ERROR:.0%} on average and {cycles.WORST_LEAVE_ONE_OUT_ERROR:.0%} at worst. "
             "Single layers are less certain, and CPU operators are not counted."
         )
     elif report.chip:

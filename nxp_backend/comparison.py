@@ -1,0 +1,74 @@
+"""How far a compiled model's outputs are from the float model's."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .errors import ValidationError
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Of one output, over all samples."""
+
+    name: str
+    sqnr_db: float  # infinite where there is no error
+    worst_error: float
+    worst_steps: float
+    worst_sample: int
+    agreement: float | None  # the share of samples with the same largest value, where the output is a vector
+
+
+class Comparison:
+    """`step` is the output's quantization scale. One that has none is measured in 255ths of its range."""
+
+    def __init__(self, name: str, step: float | None) -> None:
+        self._name, self._step = name, step
+        self._signal = self._noise = self._low = self._high = 0.0
+        self._worst: list[float] = []
+        self._agreed: list[bool] = []
+
+    def add(self, expected: np.ndarray, got: np.ndarray) -> None:
+        if expected.shape != got.shape:
+            raise ValidationError(
+                f"Output {self._name} has shape {list(got.shape)}, and the reference gives {list(expected.shape)}."
+            )
+        if expected.dtype.kind != "f":
+            self._step = self._step or 1
+        expected, got = expected.astype(np.float64), got.astype(np.float64)
+        same = (expected == got) | (np.isnan(expected) & np.isnan(got))
+        with np.errstate(invalid="ignore"):
+            error = np.where(same, 0, np.nan_to_num(np.abs(got - expected), nan=np.inf, posinf=np.inf))
+        finite = expected[np.isfinite(expected)]
+        self._signal += float(np.square(finite).sum())
+        self._noise += float(np.square(error).sum())
+        self._low, self._high = float(finite.min(initial=self._low)), float(finite.max(initial=self._high))
+        self._worst.append(float(error.max(initial=0)))
+        if is_vector(expected):
+            self._agreed.append(bool(expected.argmax() == got.argmax()))
+
+    def result(self) -> Difference:
+        worst, step = max(self._worst), self._step or (self._high - self._low) / 255 or 1
+        ratio = self._signal / self._noise if self._noise else math.inf
+        return Difference(
+            self._name,
+            10 * math.log10(ratio) if ratio else -math.inf,
+            worst,
+            worst / step,
+            self._worst.index(worst),
+            sum(self._agreed) / len(self._agreed) if self._agreed else None,
+        )
+
+
+def is_vector(array: np.ndarray) -> bool:
+    """Such as a classifier's scores."""
+    return array.size > 1 and array.size in array.shape
+
+
+def add_all(comparisons: Sequence[Comparison], expected: Sequence[np.ndarray], got: Sequence[np.ndarray]) -> None:
+    if len(expected) != len(got):
+        raise ValidationError(f"The reference has {len(expected)} outputs, and the compiled model {len(got)}.")
+    for comparison, want, have in zip(comparisons, expected, got):
+        comparison.add(want, have)
