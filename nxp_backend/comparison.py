@@ -8,13 +8,15 @@ import numpy as np
 
 from .errors import ValidationError
 
+_MOST_DECIBELS = 99.0
+
 
 @dataclass(frozen=True)
 class Difference:
     """Of one output, over all samples."""
 
     name: str
-    sqnr_db: float  # infinite where there is no error
+    sqnr_db: float  # within ±99, as everywhere
     worst_error: float
     worst_steps: float
     worst_sample: int
@@ -54,7 +56,7 @@ class Comparison:
         ratio = self._signal / self._noise if self._noise else math.inf
         return Difference(
             self._name,
-            10 * math.log10(ratio) if ratio else -math.inf,
+            max(-_MOST_DECIBELS, min(10 * math.log10(ratio or math.ulp(0)), _MOST_DECIBELS)),
             worst,
             worst / step,
             self._worst.index(worst),

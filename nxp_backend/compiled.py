@@ -75,6 +75,10 @@ class CompiledModel:
 
     @cached_property
     def _runner(self) -> Runner:
+        return self.new_runner()
+
+    def new_runner(self) -> Runner:
+        """Runs the model on conforming tensors, with a state of its own."""
         outline = self.lowered.outline
         calls = {node: Call(p.tflite, arguments(node)["layout"]) for node, p in zip(outline.calls, self.partitions)}
         return Runner(outline.module, calls)

@@ -65,6 +65,13 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument("-o", "--output", type=Path, metavar="FILE", help="the .pte (default: the model's name, here)")
     sub.add_argument("--require-npu", action="store_true", help="fail if any operator stays on the CPU")
     sub.add_argument("--no-validate", action="store_true", help="skip the check of each operator against PyTorch")
+    sub.add_argument(
+        "--min-sqnr",
+        type=_decibels,
+        default=argparse.SUPPRESS,
+        metavar="DB",
+        help="fail if an output's SQNR is below this; none allows any (default: 3)",
+    )
     _add_report(sub)
     _add_compile_options(sub)
     _add_data_options(sub)
@@ -89,7 +96,7 @@ def parser() -> argparse.ArgumentParser:
         metavar="DATA",
         help="compile with this data instead of DATA; with --pte, the result must be that very file",
     )
-    sub.add_argument("--min-sqnr", type=_number, default=10.0, metavar="DB", help="of each output (default: 10)")
+    sub.add_argument("--min-sqnr", type=_decibels, default=10.0, metavar="DB", help="of each output (default: 10)")
     sub.add_argument("--max-steps", type=_number, metavar="N", help="the largest error, in quantization steps")
     _add_method(sub)
     _add_compile_options(sub)
@@ -176,6 +183,10 @@ def _number(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a number")
+
+
+def _decibels(text: str) -> float | None:
+    return None if text.lower() == "none" else _number(text)
 
 
 def _names(text: str) -> list[str]:

@@ -13,11 +13,13 @@ from rich.text import Text
 
 from .. import report
 from ..comparison import Comparison, Difference, add_all
-from ..errors import OptionError, ValidationError
+from ..errors import FileFormatError, OptionError, ValidationError
 from ..files import write_atomically
 from ..progress import step
 from ..report.layout import Cell, Table, counted, dimensions, printable
+from ..report.sources import read_model
 from ..report.terminal import draw, draw_table
+from ..runtime import Pte
 from ..targets import get_target
 from . import results
 from .arguments import COMPILE_OPTIONS
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from .models import Model
 
 _VALIDATED_SAMPLES = 2
+_DIAGNOSED_SAMPLES = 8
 _REPORT_SUFFIXES = (".html", ".json", ".txt")
 
 
@@ -41,7 +44,7 @@ def compile_model(options: Namespace, note: Note) -> Result:
     _require_writable(output, (".pte",), [Path(source.place), *data.files])
     _require_writable(options.report, _REPORT_SUFFIXES)
     model = _load(source, options, data)
-    compiled = _compile(model, data, options)
+    compiled = _compile(model, data, options, **{"min_sqnr_db": options.min_sqnr} if "min_sqnr" in options else {})
     if not options.no_validate:
         compiled.validate(sample.arrays for sample in data.samples(model.inputs, "Validating", _VALIDATED_SAMPLES))
     found = compiled.report
@@ -100,7 +103,7 @@ def validate_model(options: Namespace, note: Note) -> Result:
     model = _load(source, options, data, saved.inputs if saved else ())
     checks = []
     if calibration:
-        compiled = _compile(model, calibration, options)
+        compiled = _compile(model, calibration, options, min_sqnr_db=None)
         if options.pte and compiled.pte != options.pte.read_bytes():
             raise ValidationError(
                 f"{options.pte} is not what {source} compiles to with this calibration data and these options."
@@ -115,7 +118,10 @@ def validate_model(options: Namespace, note: Note) -> Result:
     count, differences = _compare(model, saved, data)
     faults = {difference.name: _fault(difference, options) for difference in differences}
     failure = " ".join(f"Output {name} {fault}." for name, fault in faults.items() if fault)
-    if failure and not calibration:
+    if failure and calibration:
+        found = compiled.diagnose(sample.arrays for sample in data.samples(model.inputs, "Reading", _DIAGNOSED_SAMPLES))
+        failure += " The layers that lose the most:" + "".join(f"\n  {layer}" for layer in found.worst())
+    elif failure:
         failure += " Was the file made from this model, and is the data prepared as its calibration data was?"
 
     def blocks() -> list[RenderableType]:
@@ -133,8 +139,11 @@ def validate_model(options: Namespace, note: Note) -> Result:
 def deploy_file(options: Namespace, note: Note) -> Result:
     from ..deploy import write_board_files
 
-    saved, sample = open_file(options.file, "forward") if options.sample else None, None
-    if saved:
+    sample = None
+    if not isinstance(read_model(options.file.read_bytes(), options.file.name), Pte):
+        raise FileFormatError(f"{options.file} is a .tflite file, and board files are made from a .pte.")
+    if options.sample:
+        saved = open_file(options.file, "forward")
         (first,) = Data([options.sample], options, note).samples(saved.inputs, "Reading", limit=1)
         sample = first.arrays
     with step("Making the board files"):
@@ -162,13 +171,13 @@ def _load(source: Source, options: Namespace, data: Data, known: Sequence[Input]
         return Model(source, options, data, known)
 
 
-def _compile(model: "Model", data: Data, options: Namespace) -> "CompiledModel":
+def _compile(model: "Model", data: Data, options: Namespace, **more: Any) -> "CompiledModel":
     with step("Compiling"):
         from ..compiler import compile
 
         given = {key: value for key in COMPILE_OPTIONS if (value := getattr(options, key)) is not None}
         samples = (sample.arrays for sample in data.samples(model.inputs, "Reading the data"))
-        return compile(model.model, samples, example_inputs=model.example, **given)
+        return compile(model.model, samples, example_inputs=model.example, **given, **more)
 
 
 def _compare(model: "Model", saved: SavedModel, data: Data) -> tuple[int, list[Difference]]:
@@ -185,7 +194,7 @@ def _compare(model: "Model", saved: SavedModel, data: Data) -> tuple[int, list[D
 
 
 def _fault(difference: Difference, options: Namespace) -> str:
-    if difference.sqnr_db < options.min_sqnr:
+    if options.min_sqnr is not None and difference.sqnr_db < options.min_sqnr:
         return f"has an SQNR of {difference.sqnr_db:.1f} dB, below --min-sqnr {options.min_sqnr:g}"
     if options.max_steps is not None and difference.worst_steps > options.max_steps:
         return f"is off by {difference.worst_steps:.1f} steps, above --max-steps {options.max_steps:g}"

@@ -31,7 +31,7 @@ _EXITS: dict[type[BaseException], Exit] = {
     OSError: Exit.BAD_FILE,
     KeyboardInterrupt: Exit.INTERRUPTED,
 }
-_KEYWORD = re.compile(rf"`?\b({'|'.join(COMPILE_OPTIONS)}|runtime|cpu)=[\"']?([\w-]+)[\"']?`?")
+_KEYWORD = re.compile(rf"`?\b({'|'.join(COMPILE_OPTIONS)}|min_sqnr_db|runtime|cpu)=[\"']?([\w-]+)[\"']?`?")
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def _explain(error: BaseException) -> tuple[Exit, str]:
 
 def _as_flag(keyword: re.Match[str]) -> str:
     """The library's advice names keyword arguments."""
-    return f"--{keyword[1].replace('_', '-')} {keyword[2]}".removesuffix(" True")
+    return f"--{keyword[1].removesuffix('_db').replace('_', '-')} {keyword[2].lower()}".removesuffix(" true")
 
 
 def _say(console: Console, label: str, style: str, message: str) -> None:

@@ -9,6 +9,7 @@ _REMEDIES = {
         "Keep its values finite: clamp its input, or mask with a moderate negative number instead of -inf."
     ),
     r"does no work|only moves data|copies a tensor": "It follows its neighbours: get those onto the NPU.",
+    r"would erase": "This keeps the values. To avoid it, return the parts as separate outputs.",
     r"no converter": (
         "Write it with operators from docs/operators.md, or move it out of the model into the code around it."
     ),

@@ -7,6 +7,7 @@ from collections import defaultdict
 from functools import cached_property
 from typing import Any
 
+from ..fidelity import LayerFidelity, OutputFidelity
 from ..files import write_atomically
 from ..ir import Origin
 from ..targets import Evidence, Target
@@ -16,7 +17,7 @@ from .layout import plain_json
 
 _FIELDS = (
     *("title", "target", "inputs", "outputs", "cpu_operators", "other_delegates", "assumptions"),
-    *("ram", "flash", "estimate", "partitions"),
+    *("ram", "flash", "estimate", "fidelity", "noise", "partitions"),
 )
 
 
@@ -55,6 +56,16 @@ class Report(ABC):
     def executorch_bytes(self) -> int | None:
         """What ExecuTorch plans for inputs, outputs, state and CPU operators."""
         return None
+
+    @property
+    def fidelity(self) -> list[OutputFidelity]:
+        """Of each output against the float model. A saved file does not hold it."""
+        return []
+
+    @property
+    def noise(self) -> list[LayerFidelity]:
+        """Of each layer of the PyTorch model. A saved file does not hold it."""
+        return []
 
     @property
     def layers(self) -> list[Layer]:

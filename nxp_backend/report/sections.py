@@ -20,7 +20,7 @@ PLANS = {
 
 
 def subtitle(report: Report) -> str:
-    return f"{report.chip.chip}, {report.chip.npu}" if report.chip else "no target"
+    return f"{report.chip.chip}, {report.chip.npu}" if report.chip else ""
 
 
 def headlines(report: Report) -> Iterator[Headline]:
@@ -35,16 +35,24 @@ def headlines(report: Report) -> Iterator[Headline]:
     elif report.chip:
         yield Headline("Delegation", Cell("All on the NPU", "good"), f"{partitions}, {len(report.layers):,} operators")
     ram, flash = report.ram, report.flash
+    weights = f"{size(flash.weight_bytes)} of weights" if report.partitions else ""
     if report.partitions or not report.other_delegates:
         at_least = "at least " * (bool(report.partitions) and ram.arena_bytes is None)
         yield _against("RAM", ram.total_bytes, ram.budget_bytes, "budget", at_least, "no SRAM budget")
-    yield _against(
-        "Flash", flash.file_bytes, flash.chip_bytes, "on the chip", "", f"{size(flash.weight_bytes)} of weights"
-    )
+    yield _against("Flash", flash.file_bytes, flash.chip_bytes, "on the chip", "", weights)
     if estimate := report.estimate:
         yield Headline(
             "NPU time, estimated", Cell(duration(estimate.milliseconds)), f"{amount(estimate.cycles)} cycles"
         )
+
+    if measured := [output for output in report.fidelity if output.sqnr_db is not None]:
+        worst = min(measured, key=lambda output: output.sqnr_db or 0)
+        detail = "against the float model" if len(report.fidelity) == 1 else f"of {worst.name}, the worst output"
+        yield Headline("Output SQNR", _decibels(worst.sqnr_db or 0), detail)
+
+
+def _decibels(sqnr: float) -> Cell:
+    return Cell(f"{sqnr:.1f} dB", "bad" if sqnr < 10 else "warn" if sqnr < 20 else "")
 
 
 def _against(label: str, used: int, limit: int | None, of: str, prefix: str, otherwise: str) -> Headline:
@@ -62,6 +70,7 @@ def sections(report: Report) -> list[Section]:
     found = [
         Section("cpu", "CPU operators", [*_cpu_operators(report)]),
         Section("memory", "Memory", [*_memory(report)]),
+        Section("noise", "Accuracy", [*_accuracy(report)]),
         Section("partitions", "Partitions", [*_partitions(report)]),
         Section("assumptions", "Assumed about the chip", [*_assumptions(report)]),
         Section("fusions", "Fusions", [*_fusions(report)]),
@@ -116,6 +125,37 @@ def _memory(report: Report) -> Parts:
         yield f"The most is live at {peak}: {peak.live_bytes:,} bytes. A vendor's compiler plans its own arena."
         yield Table(["RAM", ">Bytes", ""], rows)
         yield Table(["Flash", ">Bytes", ""], stored)
+
+
+def _accuracy(report: Report) -> Parts:
+    if not report.fidelity:
+        return
+    outputs = [
+        (
+            output.name,
+            "" if output.sqnr_db is None else _decibels(output.sqnr_db),
+            "" if output.agreement is None else f"{output.agreement:.1%}",
+            f"against the float model, on {counted(output.samples, 'calibration sample')}",
+        )
+        for output in report.fidelity
+    ]
+    yield Table(["`Output", ">SQNR", ">Equal values", ""], outputs)
+    losses = [layer.loss for layer in report.noise]
+    most = max(losses, default=0) or 1
+    rows = [
+        (
+            layer.module or layer.source,
+            layer.operator,
+            f"{layer.sqnr_db:.1f} dB",
+            f"{layer.clipped:.2%}",
+            "weights" if layer.weight_loss > layer.activation_loss else "values" if layer.loss else "",
+            Cell(f"{layer.loss:.1%}", share=layer.loss / most),
+        )
+        for layer in report.noise
+    ]
+    if rows:
+        headings = ["`Layer", "`Operator", ">SQNR so far", ">Clipped", "Mostly its", ">Est. share of the loss"]
+        yield Table(headings, rows, importance=losses)
 
 
 def _partitions(report: Report) -> Parts:

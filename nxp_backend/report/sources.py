@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from .. import runtime, tflite
 from ..errors import FileFormatError, OptionError
+from ..fidelity import LayerFidelity, OutputFidelity
 from ..ir import Quantization, Shape, Tensor
 from ..targets import Target, get_target
 from .facts import CpuOperator, Partition, Port
@@ -18,6 +19,8 @@ from .report import Report
 
 if TYPE_CHECKING:
     from ..compiled import CompiledModel
+
+_BOUNDARY = "quantized_decomposed::"  # around another backend's partition, which no more counts than around ours
 
 
 def inspect(source: str | os.PathLike[str] | bytes, target: str | None = None) -> Report:
@@ -139,7 +142,8 @@ class PteReport(_ProgramReport):
 
     @property
     def cpu_operators(self) -> list[CpuOperator]:
-        return [CpuOperator(name) for method in self._methods for name in method.cpu_operators]
+        names = (name for method in self._methods for name in method.cpu_operators)
+        return [CpuOperator(name) for name in names if not (self.other_delegates and name.startswith(_BOUNDARY))]
 
     @property
     def other_delegates(self) -> list[str]:
@@ -179,3 +183,11 @@ class CompiledReport(_ProgramReport):
             measure("forward", index, len(partition.tflite), partition.plan, self.chip)
             for index, partition in enumerate(self._compiled.partitions)
         ]
+
+    @property
+    def fidelity(self) -> list[OutputFidelity]:
+        return list(self._compiled.fidelity)
+
+    @cached_property
+    def noise(self) -> list[LayerFidelity]:
+        return list(self._compiled.diagnose().layers)

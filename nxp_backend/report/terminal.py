@@ -25,7 +25,7 @@ def plain_text(report: Report, full: bool) -> str:
 
 def draw(report: Report, full: bool = False) -> RenderableType:
     summary = Table(["", "", ""], [(line.label, line.value, line.detail) for line in headlines(report)])
-    blocks: list[RenderableType] = [Text.assemble((printable(report.title), "bold"), f" for {subtitle(report)}")]
+    blocks: list[RenderableType] = [Text.assemble((printable(report.title), "bold"), f"  {subtitle(report)}")]
     blocks.append(_indented(draw_table(summary)))
     for section in sections(report):
         blocks += [Text(), Text(section.title, "bold cyan")]

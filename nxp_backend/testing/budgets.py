@@ -1,0 +1,89 @@
+"""Assertions about where a model runs and what it takes. They take a compiled model or a saved file."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from .. import runtime
+from ..errors import OptionError, ValidationError
+from ..report import Report, inspect
+from ..report.facts import Layer
+from ..report.layout import counted, dimensions
+from ..report.sections import effort
+
+if TYPE_CHECKING:
+    from ..compiled import CompiledModel
+
+__tracebackhide__ = True
+Model: TypeAlias = "CompiledModel | str | os.PathLike[str]"
+_NAMED_LAYERS = 5
+
+
+def assert_fully_delegated(model: Model, *, allow: str | Iterable[str] = ()) -> None:
+    """No operator runs on the CPU, but for those that `allow` names by operator or by module."""
+    report, allowed = _report(model), {allow} if isinstance(allow, str) else set(allow)
+
+    def is_allowed(operator: str, module: str) -> bool:
+        # A file has "aten::sin.out" for "aten.sin".
+        names = (operator.replace("::", "."), module)
+        return any(f"{name}.".startswith(f"{prefix}.") for name in names for prefix in allowed)
+
+    if left := [item for item in report.cpu_operators if not is_allowed(item.operator, item.module)]:
+        lines = (f"\n  {item}" + f"\n    {item.remedy}" * bool(item.remedy) for item in left)
+        raise ValidationError(f"The CPU runs {counted(len(left), 'operator')}:{''.join(lines)}")
+    if not report.partitions or (not allowed and report.other_delegates):
+        others = ", ".join(dict.fromkeys(report.other_delegates))
+        raise ValidationError(f"{others} runs a part of the model." if others else "Nothing runs on the NPU.")
+
+
+def assert_sram_within(model: Model, budget: int | None = None) -> None:
+    """The arena and ExecuTorch's buffers together take at most `budget` bytes, by default the chip's budget."""
+    report = _measurable(model)
+    ram = report.ram
+    budget = ram.budget_bytes if budget is None else budget
+    if budget is None:
+        raise OptionError(f"{report.target or report.title} has no SRAM budget of its own. Give one, in bytes.")
+    if ram.total_bytes > budget:
+        buffers = ram.executorch_bytes or 0
+        raise ValidationError(
+            f"The model needs {ram.total_bytes:,} bytes of SRAM, {ram.total_bytes - budget:,} more than {budget:,}: "
+            f"{ram.total_bytes - buffers:,} for the arena and {buffers:,} for ExecuTorch's buffers. "
+            f"The most is live at:{_largest(report, lambda layer: layer.live_bytes, 'bytes')}"
+        )
+
+
+def assert_cycles_within(model: Model, budget: int) -> None:
+    """The NPU's estimated cycles for one call are at most `budget`. For the i.MX 93, the estimate is Vela's."""
+    report = _measurable(model)
+    if report.target is None:
+        raise OptionError(f"{report.title} names no chip to count cycles for. Give the .pte.")
+    cycles, unit = (report.estimate.cycles, "cycles") if report.estimate else (_vela_cycles(model), "multiply-adds")
+    if cycles > budget:
+        raise ValidationError(
+            f"The NPU takes an estimated {cycles:,} cycles, {cycles - budget:,} more than {budget:,}. "
+            f"The costliest layers:{_largest(report, effort, unit)}"
+        )
+
+
+def _report(model: Model) -> Report:
+    return inspect(model) if isinstance(model, str | os.PathLike) else model.report
+
+
+def _measurable(model: Model) -> Report:
+    report = _report(model)
+    if not report.partitions:
+        raise ValidationError("The model has no NxpBackend partition, so there is nothing to hold against a budget.")
+    return report
+
+
+def _vela_cycles(model: Model) -> int:
+    from ..deploy.ethos_u import run_vela
+
+    pte = runtime.read(Path(model) if isinstance(model, str | os.PathLike) else model.pte)
+    return max(sum(run_vela(partition).cycles for partition in method.partitions) for method in pte.methods.values())
+
+
+def _largest(report: Report, measure: Callable[[Layer], int], unit: str) -> str:
+    layers = sorted(report.layers, key=measure, reverse=True)[:_NAMED_LAYERS]
+    return "".join(f"\n  {measure(layer):>11,} {unit}  {layer}, giving {dimensions(layer.shape)}" for layer in layers)

@@ -1,0 +1,205 @@
+import json
+import os
+import pty
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import nxp_backend
+from nxp_backend.cli import main
+from nxp_backend.cli.arguments import parser
+from nxp_backend.targets import TARGETS
+
+ROOT = Path(__file__).parents[1]
+FAST = "--effort fast"
+MODELS = """
+import logging, os, warnings
+import torch
+from torch import nn
+
+class Streaming(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(10, 4)
+        self.register_buffer("total", torch.ones(1, 4))
+
+    def forward(self, ids, gain):
+        self.total.copy_(self.total * 0.5 + self.embed(ids).mean(1) * gain)
+        return {"file": self.total + gain, "order": gain.sort().values}
+
+def streaming():
+    torch.manual_seed(0)
+    return Streaming()
+
+def noisy():
+    print("chatter"), os.write(2, b"chatter"), warnings.warn("chatter"), logging.warning("chatter")
+    return nn.Linear(4, 2), torch.zeros(1, 4)
+
+def broken():
+    return {}["weights"]
+"""
+
+
+def network(seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 4 * 6, 5)).eval()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("cli"), np.random.default_rng(0)
+    for name, seed in (("net", 0), ("other", 1)):
+        torch.export.save(torch.export.export(network(seed), (torch.zeros(1, 3, 6, 8),)), folder / f"{name}.pt2")
+    torch.save(network().state_dict(), folder / "checkpoint.pt")
+    np.save(folder / "x.npy", rng.standard_normal((8, 3, 6, 8)))
+    np.save(folder / "rows.npy", rng.standard_normal((8, 4)))
+    np.savez(folder / "stream.npz", gain=rng.random((8, 4)), ids=rng.integers(0, 10, (8, 3)))
+    (folder / "users_models.py").write_text(MODELS)
+    assert main(f"compile {folder}/net.pt2 {folder}/x.npy -o {folder}/net.pte {FAST}".split()) == 0
+    return folder
+
+
+@pytest.fixture
+def cli(folder, capfd, monkeypatch):
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(line, code=0):
+        capfd.readouterr()
+        got = main(line.split())
+        out, err = capfd.readouterr()
+        assert got == code, err
+        return json.loads(out, parse_constant=pytest.fail) if "--json" in line else out + err
+
+    return run
+
+
+def in_new_process(folder, line, *flags, **streams):
+    command = [sys.executable, *flags, "-m", "nxp_backend", *line.split()]
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "TERM": "xterm"}
+    return subprocess.run(command, cwd=folder, env=environment, text=True, **streams)
+
+
+def test_from_pt2_to_report_to_board_files(cli):
+    text = cli(f"compile net.pt2 x.npy -o out/int8.pte --io int8 --channels-last -t mcxn94x --report out/r.html {FAST}")
+    assert "All on the NPU" in text and "NHWC" in text and "<svg" in Path("out/r.html").read_text()
+    assert "TRANSPOSE" not in {layer.op for layer in nxp_backend.inspect("out/int8.pte").layers}
+    assert cli("validate net.pt2 x.npy --pte out/int8.pte --min-sqnr 30 --max-steps 4 --json")["passed"]
+    files = cli("deploy out/int8.pte -o board --runtime tflite-micro --cpu --sample x.npy --json")["files"]
+    assert "board/model.tflite" in files
+    cli("run out/int8.pte x.npy -o pte.npy")
+    cli("run board/model.tflite x.npy -o tflite.npy")
+    np.testing.assert_array_equal(np.load("pte.npy"), np.load("tflite.npy"))
+    cli("run out/int8.pte x.npy -o integers.npy --integers")
+    assert (np.load("pte.npy").dtype, np.load("integers.npy").dtype) == (np.float32, np.int8)
+
+
+def test_the_command_does_what_the_library_does(cli):
+    data = np.load("x.npy")
+    compiled = nxp_backend.compile(torch.export.load("net.pt2"), data, effort="fast")
+    assert compiled.pte == Path("net.pte").read_bytes()
+    Path("labels.txt").write_text("a\nb\n[red]c\nd\ne\n")
+    samples = cli("run net.pte x.npy --labels labels.txt --json")["samples"]
+    for sample, x in zip(samples, data, strict=True):
+        (expected,), got = compiled.run(x[None]), sample["outputs"]["output"]
+        assert got["values"] == expected.tolist()
+        assert got["top"][0]["index"] == expected.argmax()
+    assert "[red]c (" in cli("run net.pte x.npy --labels labels.txt --top 5")
+
+
+def test_a_callable_with_state_integers_and_named_outputs(cli):
+    left = cli(f"compile users_models:streaming stream.npz {FAST} --require-npu --json", code=1)["cpu_operators"]
+    assert [(item["operator"], item["source"]) for item in left] == [("aten.sort", "users_models.py:14")]
+    assert not Path("streaming.pte").exists()
+    cli(f"compile users_models.py:streaming stream.npz {FAST} --input-shape 1,3 --input-shape 1x4")
+    assert cli("validate users_models:streaming stream.npz --pte streaming.pte --min-sqnr 30 --json")["samples"] == 8
+    cli("run streaming.pte stream.npz -o y.npz")
+    with np.load("y.npz") as saved:
+        assert {name: saved[name].shape for name in saved} == {"file": (8, 4), "order": (8, 4)}
+
+
+def test_validate_tells_a_stale_file_from_a_good_one(cli):
+    assert "Each NPU operator agrees" in cli(f"validate net.pt2 x.npy {FAST}")
+    assert "byte for byte" in cli(f"validate net.pt2 x.npy --pte net.pte --calibration x.npy {FAST}")
+    assert "made from this model" in cli("validate other.pt2 x.npy --pte net.pte", code=1)
+    assert "is not what" in cli(f"validate other.pt2 x.npy --pte net.pte --calibration x.npy {FAST}", code=1)
+    assert "of the loss" in cli(f"validate net.pt2 x.npy --max-steps 0.1 {FAST}", code=1)
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "message"),
+    [
+        ("compile missing.pt2 x.npy", 3, "missing.pt2: No such file"),
+        ("compile net.pt2 missing.npy", 3, "missing.npy: No such file"),
+        ("compile checkpoint.pt x.npy", 3, "checkpoint"),
+        ("compile net.pte x.npy", 3, "compiled already"),
+        ("compile users_models.py x.npy", 3, "users_models.py:build"),
+        ("compile users_models:broken x.npy", 3, "users_models.py:25: 'weights'"),
+        ("compile users_models:absent x.npy", 3, "no attribute 'absent'"),
+        ("compile absent:model x.npy", 3, "No module named 'absent'"),
+        ("compile builtins:dict x.npy", 3, "gives dict"),
+        ("compile users_models:streaming stream.npz stream.npz", 2, "--input-shape"),
+        ("compile net.pt2 rows.npy", 3, "rows.npy: It has shape [8, 4]"),
+        ("compile net.pt2 x.npy -t imx8", 2, "no target 'imx8'"),
+        ("compile net.pt2 x.npy -o net.pt2", 2, "must end in .pte"),
+        ("compile net.pt2 x.npy -o x.npy/a.pte", 2, "not a folder"),
+        (f"compile net.pt2 x.npy --keep-on-cpu nothing {FAST}", 2, "nothing"),
+        (f"compile net.pt2 x.npy --sram-budget 1K {FAST}", 4, "--io int8"),
+        (f"compile net.pt2 x.npy --min-sqnr 90 {FAST}", 1, "--min-sqnr none"),
+        ("validate net.pt2 x.npy --pte net.pte --io int8", 2, "--calibration"),
+        ("run net.pt2 x.npy", 3, "compile it first"),
+        ("run net.pte x.npy -o x.npy", 2, "among the files"),
+        ("run net.pte x.npy --method other", 2, "no method"),
+        ("inspect x.npy", 3, "neither a .pte nor a .tflite"),
+        ("inspect net.pte -t imx93", 2, "compiled for imxrt700"),
+        ("deploy net.pt2", 3, "compile it first"),
+        ("deploy net.pte", 5, "SDK"),
+    ],
+)
+def test_errors_have_a_code_and_a_cause_and_change_no_file(cli, line, code, message):
+    before = {path: path.read_bytes() for path in Path().iterdir() if path.is_file()}
+    error = cli(f"{line} --json", code)["error"]
+    assert message in error["message"] and error["exit_code"] == code
+    assert {path: path.read_bytes() for path in Path().iterdir() if path.is_file()} == before
+
+
+def test_nobody_else_gets_a_word_in(folder):
+    run = in_new_process(folder, f"compile users_models:noisy rows.npy --json {FAST}")
+    assert (run.returncode, run.stderr, json.loads(run.stdout)["files"]) == (0, "", ["noisy.pte"])
+
+
+@pytest.mark.parametrize(
+    ("line", "slow"), [("compile --help", "numpy"), ("inspect net.pte", "torch"), ("run net.pte x.npy", "torch")]
+)
+def test_quick_commands_import_nothing_slow(folder, line, slow):
+    script = f"import atexit, runpy, sys; atexit.register(lambda: print({slow!r} in sys.modules)); "
+    run = in_new_process(folder, line, "-c", script + "del sys.argv[1:3]; runpy.run_module('nxp_backend')")
+    assert (run.returncode, run.stdout.splitlines()[-1]) == (0, "False")
+
+
+def test_progress_shows_on_a_terminal_and_a_closed_pipe_is_quiet(folder):
+    (screen, terminal), (reader, writer) = pty.openpty(), os.pipe()
+    os.close(reader)
+    run = in_new_process(folder, "run net.pte x.npy", stdout=writer, stderr=terminal)
+    os.set_blocking(screen, False)
+    shown = os.read(screen, 1 << 16).decode(errors="replace")
+    for descriptor in (screen, terminal, writer):
+        os.close(descriptor)
+    assert run.returncode == 141 and "Running" in shown and "Error" not in shown
+
+
+def test_help_names_every_target_and_the_docs_every_option(capsys):
+    manual = (ROOT / "docs/command-line.md").read_text()
+    for command in ("inspect", "deploy", "run", "validate", "compile"):
+        with pytest.raises(SystemExit):
+            parser().parse_args([command, "--help"])
+        text = capsys.readouterr().out
+        assert [flag for flag in re.findall(r"--[a-z-]+\w", text) if flag not in manual] == []
+    assert all(name in text for name in TARGETS)
