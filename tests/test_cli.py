@@ -115,7 +115,9 @@ def test_the_command_does_what_the_library_does(cli):
 
 
 def test_a_callable_with_state_integers_and_named_outputs(cli):
-    left = cli(f"compile users_models:streaming stream.npz {FAST} --require-npu --json", code=1)["cpu_operators"]
+    left = cli(
+        f"compile users_models:streaming stream.npz {FAST} --keep-on-cpu aten.sort --require-npu --json", code=1
+    )["cpu_operators"]
     assert [(item["operator"], item["source"]) for item in left] == [("aten.sort", "users_models.py:14")]
     assert not Path("streaming.pte").exists()
     cli(f"compile users_models.py:streaming stream.npz {FAST} --input-shape 1,3 --input-shape 1x4")

@@ -15,7 +15,7 @@ from nxp_backend.report.remedies import remedy
 
 from .harness import Function, channels_last, compile_fast
 
-AWKWARD = '<img src=x onerror=a>[bold]{{7*7}}[/x]&amp;\x1b[2J'
+AWKWARD = "<img src=x onerror=a>[bold]{{7*7}}[/x]&amp;\x1b[2J"
 
 
 class Branches(nn.Module):
@@ -47,13 +47,13 @@ class Page(HTMLParser):
 
 
 def test_cpu_operators_are_cheap_and_say_what_to_do(monkeypatch):
-    compiled, _ = compile_fast(Function(lambda f, x: f(x).sort().values, nn.Linear(4, 4)), [(1, 4)])
+    compiled, _ = compile_fast(Function(lambda f, x: torch.fft.hfft(f(x)), nn.Linear(4, 4)), [(1, 4)])
     monkeypatch.setattr(type(compiled), "pte", None)
     monkeypatch.setattr(memory, "live_bytes", None)
     monkeypatch.setattr(compiled, "diagnose", None)
     (item,) = compiled.report.cpu_operators
-    assert item.operator == "aten.sort" and re.fullmatch(r"\w+\.py:\d+", item.source)
-    assert str(item) == f"aten.sort ({item.source}): {item.reason}"
+    assert item.operator == "aten.fft_hfft" and re.fullmatch(r"\w+\.py:\d+", item.source)
+    assert str(item) == f"aten.fft_hfft ({item.source}): {item.reason}"
     assert "move it out of the model" in item.remedy
 
 
@@ -140,7 +140,7 @@ def test_names_stay_text():
         assert text.count(shown) >= 3 and "\x1b" not in text
 
 
-@pytest.mark.parametrize("body", [lambda x: x.sort().values, lambda x: x.argsort()])
+@pytest.mark.parametrize("body", [lambda x: torch.fft.hfft(x), lambda x: x.argsort()])
 def test_a_model_with_nothing_on_the_npu_has_a_report(body):
     report = compile_fast(Function(body), [(1, 4)])[0].report
     assert "Nothing on the NPU" in str(report) and "Nothing on the NPU" in report.to_html()

@@ -134,8 +134,10 @@ def test_golden_outputs_name_the_first_layer_that_changed(tmp_path):
 
 def test_a_change_on_the_cpu_is_told_apart(tmp_path):
     layer = nn.Linear(4, 4)
-    before, data = compile_fast(Function(lambda f, x: f(x).sort().values, layer), [(1, 4)])
-    after, _ = compile_fast(Function(lambda f, x: f(x).sort(descending=True).values, layer), [(1, 4)])
+    before, data = compile_fast(Function(lambda f, x: f(x).sort().values, layer), [(1, 4)], keep_on_cpu="aten.sort")
+    after, _ = compile_fast(
+        Function(lambda f, x: f(x).sort(descending=True).values, layer), [(1, 4)], keep_on_cpu="aten.sort"
+    )
     testing.assert_golden(before, data, tmp_path / "g.npz", update=True)
     with pytest.raises(AssertionError, match=r"(?s)aten.sort.*No integer on the NPU differs"):
         testing.assert_golden(after, data, tmp_path / "g.npz")
@@ -166,7 +168,10 @@ def test_it(nxp_compile, nxp_target, nxp_golden, name):
 
 
 def test_the_example_passes():
-    assert pytest.main([str(ROOT / "examples/test_on_host.py"), "--nxp-target", "mcxn94x"]) == 0
+    assert (
+        pytest.main([str(ROOT / "examples/test_on_host.py"), "-p", "nxp_backend.testing", "--nxp-target", "mcxn94x"])
+        == 0
+    )
 
 
 def test_loading_the_plugin_imports_neither_torch_nor_numpy(tmp_path):

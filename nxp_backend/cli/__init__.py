@@ -1,6 +1,8 @@
 """The `nxp-backend` command. See docs/command-line.md."""
 
+import gc
 from collections.abc import Sequence
+from typing import NoReturn
 
 from .arguments import parser
 
@@ -12,3 +14,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from .terminal import execute
 
     return execute(COMMANDS[options.command], options)
+
+
+def program() -> NoReturn:
+    """As a process of its own. Collecting garbage among torch's lasting objects would take much of its time."""
+    gc.set_threshold(100_000)
+    code = main()
+    gc.freeze()
+    raise SystemExit(code)
