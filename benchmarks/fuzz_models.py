@@ -8,6 +8,7 @@ PyTorch is compared tightly with the rewritten float graph, and each link after 
 
 import collections
 import copy
+import gc
 import logging
 import sys
 import traceback
@@ -59,6 +60,7 @@ def check(seed):
     """Raises on a wrong result, and otherwise says how the model fared."""
     model, data, options, memory, route = draw(seed)
     expected = float_results(model, data)
+    model = torch.export.export(model, data[0])
     module, samples = capture(model, data)
     rewritten = Runner(normalize(module, TARGETS[options["target"]], KeepOnCpu()))
     assert decibels(expected, [rewritten(sample) for sample in samples]) > 50, "the float rewrites changed the model"
@@ -81,7 +83,7 @@ def check(seed):
     from_file = [loaded.run(*sample) for sample in fed]
     if not compiled.report.cpu_operators and route != "to_backend":
         assert_equal(got, from_file)
-    # Float kernels differ in their last bits, and the edge dialect respells operators, so a rounding may fall the other way.
+    # Float kernels differ in their last bits, and the edge dialect respells operators, so roundings may differ.
     encodings = compiled.output_quantization
     got, from_file = (
         [[torch.as_tensor(q.dequantize(y.numpy())) if q else y for y, q in zip(ys, encodings)] for ys in run]
@@ -116,6 +118,8 @@ def main(first, end):
             where = [f for f in traceback.extract_tb(error.__traceback__) if "site-packages" not in f.filename][-1]
             print(f"{seed} FAILED at {where.name}:{where.lineno}: {error!r:.300}", flush=True)
         outcomes[outcome] += 1
+        if seed == first:
+            gc.freeze()  # or the collector keeps walking all that torch imported
         if "under" in outcome:
             print(seed, outcome, flush=True)
     print(dict(outcomes))

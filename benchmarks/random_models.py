@@ -142,8 +142,8 @@ def norm(r, x):
 
 def pointwise(r, x):
     anywhere = (
-        "abs asinh atan ceil cos erf erfc floor neg round sigmoid sign sin sinc square tanh trunc "
-        "celu elu gelu hardshrink hardsigmoid hardswish leaky_relu logsigmoid mish relu relu6 selu silu softplus softshrink"
+        "abs asinh atan ceil cos erf erfc floor neg round sigmoid sign sin sinc square tanh trunc celu elu gelu "
+        "hardshrink hardsigmoid hardswish leaky_relu logsigmoid mish relu relu6 selu silu softplus softshrink"
     )
     bounded = "acos asin atanh cosh exp exp2 expm1 log1p sinh tan"
     positive = "acosh log log10 log2 reciprocal rsqrt sqrt"

@@ -213,7 +213,10 @@ def as_function(body: Sequence[Node], constants: Constants) -> Callable[[np.ndar
     def function(inputs: np.ndarray) -> np.ndarray:
         values, x = {}, torch.from_numpy(inputs)
         for node in body:
-            values[node] = call(node, lambda n: constants[n].flatten()[0] if n in constants else values.get(n, x))
+            if source := copied_input(node):  # its memory format means nothing to a row of samples
+                values[node] = values.get(source, x)
+            else:
+                values[node] = call(node, lambda n: constants[n].flatten()[0] if n in constants else values.get(n, x))
         return values[body[-1]].numpy()
 
     return function
