@@ -13,6 +13,7 @@ from .errors import (
     NxpError,
     OptionError,
     ToolError,
+    UnsupportedError,
     ValidationError,
 )
 
@@ -40,6 +41,7 @@ __all__ = [
     "NxpError",
     "OptionError",
     "ToolError",
+    "UnsupportedError",
     "ValidationError",
 ]
 __all__ += list(_HOMES)
