@@ -92,7 +92,9 @@ class Forest:
         self._root = {t: t for t in self.lifetimes}
         self._links: dict[Tensor, tuple[Tensor, tuple[Step, ...]]] = {}
         self._inputs, self._outputs = set(graph.inputs), set(graph.outputs)
-        self._live = profile(map(self.block, self.lifetimes), len(graph.nodes))
+        self.blocks = {t: block(self.accessors[t], lifetime) for t, lifetime in self.lifetimes.items()}
+        self._needed = {t: [t] for t in self.lifetimes}  # by root: the members that may still be live
+        self._live = profile(self.blocks.values(), len(graph.nodes))
         for self._now, node in enumerate(graph.nodes):
             if node.op is Op.CONCATENATION:
                 self._fuse_concatenation(node)
@@ -102,9 +104,6 @@ class Forest:
                 self._fuse_pad(node)
             else:
                 self._run_in_place(node)
-
-    def block(self, tensor: Tensor) -> Block:
-        return block(self.accessors[tensor], self.lifetimes[tensor])
 
     def _record(self, node: Node, outcome: Outcome, reason: str, saved: int = 0) -> None:
         self.fusions.append(Fusion(self.rule, Kind[node.op], outcome, reason, saved, self._now, node.origin))
@@ -174,15 +173,11 @@ class Forest:
 
     def _is_expendable(self, source: Tensor) -> bool:
         """Whether the current node may write over its input."""
-        needed = (
-            t
-            for t in self.trees[self._root[source]]
-            if t in self._inputs or t in self._outputs or (self.lifetimes[t].last >= self._now and t is not source)
-        )
-        accessor = self.accessors[source]
-        return self.lifetimes[source].last == self._now and not any(
-            overlap(accessor, self.accessors[t]) for t in needed
-        )
+        needed, accessor = self._needed[self._root[source]], self.accessors[source]
+        needed[:] = (t for t in needed if self.lifetimes[t].last >= self._now or t in self._inputs)
+        if self.lifetimes[source].last > self._now or source in self._inputs or source in self._outputs:
+            return False
+        return not any(overlap(accessor, self.accessors[t]) for t in needed if t is not source)
 
     def _run_in_place(self, node: Node) -> None:
         for source in overwritable(node):
@@ -246,7 +241,7 @@ class Forest:
         whole = self.accessors[node.output]
         places = [(part, slot(whole)) for part, slot in zip(node.inputs, slots(node))]
         foreign = [place for part, place in places if moved.get(part) != place]
-        settled = self.trees[node.output][1:]
+        settled = [t for t in self._near(node.output, self._blocks(moved).values()) if t is not node.output]
         covers = any(overlap(next(iter(moved.values())), place) for place in foreign)
         for tensor, accessor in moved.items():
             lifetime = self.lifetimes[tensor]
@@ -256,22 +251,31 @@ class Forest:
             if any(overlap(accessor, rival) for rival in rivals):
                 raise _Skip("it shares a tensor with values that another input would overwrite while they are needed")
 
-    def _link(self, root: Tensor, parent: Tensor, steps: tuple[Step, ...], moved: dict[Tensor, Accessor]) -> None:
-        top = self._root[parent]
-        if self.rule is Rule.STRIDED:
-            self._charge(self.trees[top], moved)
-        self._links[root] = parent, steps
-        self.accessors.update(moved)
-        self._root.update(dict.fromkeys(moved, top))
-        self.trees[top] += self.trees.pop(root)
+    def _near(self, root: Tensor, blocks: Collection[Block]) -> list[Tensor]:
+        """The members of a tree that could meet these blocks, in time and in place."""
+        firsts, _, lows, highs = zip(*blocks)
+        first, low, high, known = min(firsts), min(lows), max(highs), self.blocks
+        return [t for t in self.trees[root] if (b := known[t]).last >= first and b.low < high and low < b.high]
 
-    def _charge(self, tree: list[Tensor], moved: dict[Tensor, Accessor]) -> None:
+    def _blocks(self, moved: dict[Tensor, Accessor]) -> dict[Tensor, Block]:
+        return {tensor: block(accessor, self.lifetimes[tensor]) for tensor, accessor in moved.items()}
+
+    def _link(self, root: Tensor, parent: Tensor, steps: tuple[Step, ...], moved: dict[Tensor, Accessor]) -> None:
+        top, blocks = self._root[parent], self._blocks(moved)
+        if self.rule is Rule.STRIDED:
+            self._charge(top, blocks)
+        self._links[root] = parent, steps
+        self.accessors |= moved
+        self.blocks |= blocks
+        self._root |= dict.fromkeys(moved, top)
+        self.trees[top] += self.trees.pop(root)
+        self._needed[top] += self._needed.pop(root)
+
+    def _charge(self, top: Tensor, moved: dict[Tensor, Block]) -> None:
         """Updates the live bytes for a link. They can rise, because a strided view holds its gaps too."""
-        start = min(self.lifetimes[tensor].first for tensor in moved)
-        staying = [self.block(tensor) for tensor in tree if self.lifetimes[tensor].last >= start]
-        before = [*disjoint(staying), *disjoint(map(self.block, moved))]
-        after = disjoint([*staying, *(block(accessor, self.lifetimes[t]) for t, accessor in moved.items())])
-        change = profile(after, len(self._live)) - profile(before, len(self._live))
+        staying = [self.blocks[tensor] for tensor in self._near(top, moved.values())]
+        before = [*disjoint(staying), *disjoint([self.blocks[tensor] for tensor in moved])]
+        change = profile(disjoint([*staying, *moved.values()]), len(self._live)) - profile(before, len(self._live))
         live = self._live + change
         if (reached := live.max(where=change > 0, initial=0)) > self._peak:
             raise _Skip(f"the view would raise the memory peak from {self._peak:,} to {reached:,} bytes")

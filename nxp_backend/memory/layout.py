@@ -87,7 +87,7 @@ class Layout:
 
 
 def _groups(forest: Forest) -> list[list[Block]]:
-    return [list(disjoint(map(forest.block, tree))) for tree in forest.trees.values()]
+    return [list(disjoint([forest.blocks[tensor] for tensor in tree])) for tree in forest.trees.values()]
 
 
 def _live(groups: list[list[Block]], graph: Graph) -> list[int]:

@@ -1,7 +1,7 @@
 """When tensors hold a value, and how many bytes that takes at each step."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -52,8 +52,11 @@ def block(accessor: Accessor, lifetime: Lifetime) -> Block:
     return Block(*lifetime, accessor.offset - accessor.offset % ALIGNMENT, aligned(accessor.end))
 
 
-def disjoint(blocks: Iterable[Block]) -> Iterable[Block]:
+def disjoint(blocks: Sequence[Block]) -> Iterator[Block]:
     """The same bytes at the same times, with none counted twice."""
+    if len(blocks) == 1:
+        yield blocks[0]
+        return
     starts, ends = defaultdict(list), defaultdict(list)
     for first, last, low, high in blocks:
         starts[first].append((low, high))
@@ -64,12 +67,12 @@ def disjoint(blocks: Iterable[Block]) -> Iterable[Block]:
         live += starts[step]
         for span in ends[step]:
             live.remove(span)
-        now = {span: since.pop(span, step) for span in merged(live)}
+        now = {span: since.pop(span, step) for span in _merged(live)}
         yield from (Block(first, step - 1, *span) for span, first in since.items())
         since = now
 
 
-def merged(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+def _merged(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
     union: list[tuple[int, int]] = []
     for low, high in sorted(spans):
         if not union or low > union[-1][1]:
@@ -90,7 +93,7 @@ def profile(blocks: Iterable[Block], steps: int) -> np.ndarray:
 
 def live_bytes(graph: Graph, arena: Arena) -> list[int]:
     """The bytes of tensors in use during each operator. No placement of these views needs less than the largest."""
-    blocks = (block(arena.accessors[tensor], lifetime) for tensor, lifetime in lifetimes(graph).items())
+    blocks = [block(arena.accessors[tensor], lifetime) for tensor, lifetime in lifetimes(graph).items()]
     return profile(disjoint(blocks), len(graph.nodes)).tolist()
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -13,14 +13,15 @@ from ...ir import Builder, Graph, Node, Tensor
 from ...targets import Target
 from ..layout import Layout
 from ..liveness import Block, aligned, lifetimes, profile
-from ..micro import TENSOR_BYTES
+from ..micro import TENSOR_BYTES, state_bytes
 from .channels import Chain, find_chains
 from .rows import RowMap, row_map, with_explicit_padding
 from .stage import Cost, Stage
 
 _KEEP = (math.inf, 3, 1)  # the halo heights from which rows are kept rather than computed again
 _SHRINK = (1, 2, 3, 5)  # how many times smaller than a stage's widest layer the channel groups aim to be
-_LONGEST = 12  # segments in a stage
+_LONGEST = 16  # segments in a stage
+_PATIENCE = 3  # how many longer stages are tried after the last one that helped
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Search:
         self.lifetimes |= {t: self.lifetimes[t]._replace(last=len(graph.nodes)) for t in graph.outputs}
         spans = (Block(first + 1, last, 0, aligned(t.nbytes)) for t, (first, last) in self.lifetimes.items())
         self.between = profile(spans, len(graph.nodes) + 1).tolist()  # bytes live just before each node
+        self._state = list(accumulate(map(state_bytes, graph.nodes), initial=0))
         self.chains = {chain.start: chain for chain in find_chains(graph)}
         # Per search, so that nothing outlives it.
         self._maps, self._split, self._stage, self._options = map(
@@ -67,16 +69,19 @@ class Search:
         for index, (previous, stop) in enumerate(pairwise(self.joints), 1):
             if previous in best and max(self.live[previous:stop]) <= limit:
                 best[stop] = best[previous]
+            patience = _PATIENCE
             for start in reversed(self.joints[max(index - _LONGEST, 0) : index]):
-                if start not in best or not self._is_worth_trying(start, stop, limit):
+                if not patience or start not in best or not self._is_worth_trying(start, stop, limit):
                     continue
                 floor = worth(best[start].cost)
                 # Two bands are the least, and repeat each operator once.
                 if stop in best and floor + self._least_state(start, stop) >= worth(best[stop].cost):
                     continue
+                patience -= 1
                 for piece in self._options(start, stop, limit):
                     if stop not in best or floor + worth(piece.cost) < worth(best[stop].cost):
                         best[stop] = Tiling(limit, best[start].cost + piece.cost, (*best[start].pieces, piece))
+                        patience = _PATIENCE
         return best.get(len(self.graph.nodes))
 
     def apply(self, tiling: Tiling) -> tuple[Graph, set[Tensor]]:
@@ -127,7 +132,7 @@ class Search:
 
     def _least_state(self, start: int, stop: int) -> int:
         chain = self.chains.get(start)
-        return 0 if chain and start + len(chain.nodes) >= stop - 2 else Cost.of(self.graph.nodes[start:stop]).state
+        return 0 if chain and start + len(chain.nodes) >= stop - 2 else self._state[stop] - self._state[start]
 
     def _row_maps(self, node: Node) -> tuple[RowMap, ...]:
         """Empty unless the node can run in bands, and the target can run those."""

@@ -85,7 +85,9 @@ class Tiler:
         while (limit := int(limit * 0.8)) and (tiling := cheapest(limit)) and limit + tiling.cost.state < 1.1 * total:
             yield tiling
             total, centre = min((total, centre), (limit + tiling.cost.state, limit))
-        yield from filter(None, (cheapest(int(centre * 0.97**step)) for step in range(-5, 8) if step))
+        yield from filter(
+            None, (cheapest(int(centre * 0.97**step)) for step in range(-5 * (centre < total), 8) if step)
+        )
 
     def _is_allowed(self, tiling: Tiling, frugal: bool) -> bool:
         if not frugal:
