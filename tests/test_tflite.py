@@ -150,6 +150,13 @@ def test_what_cannot_run_is_named(name, dtype, message):
         read(f.bytes())
 
 
+def test_a_huge_window_over_a_tiny_input_is_refused():
+    f, window = Foreign(), {"filterHeight": 1, "filterWidth": 1 << 27, "strideH": 1, "strideW": 1}
+    f.operator("MAX_POOL_2D", [f.input(1, 1, 1, 2)], [f.tensor(1, 1, 1, 2)], "Pool2D", **window)
+    with pytest.raises(FileFormatError, match="larger than its input"):
+        read(f.bytes())
+
+
 @pytest.mark.skipif(not FIXTURES.is_dir(), reason="needs NXP's compiled models")
 def test_a_file_compiled_for_the_npu_is_refused():
     with pytest.raises(FileFormatError, match="NeutronGraph"):

@@ -11,6 +11,7 @@ from ..ir.ops import MOVES, POOLS, WEIGHTED
 MAX_OPERATIONS = 1 << 38  # multiply-adds and elements, in one run
 MAX_STRIDE = 1 << 16
 MAX_PHASES = 1 << 12  # the product of a transposed convolution's strides
+MAX_OVERHANG = 1 << 10
 MAX_SCALE = 1e30
 
 _INT8, _UINT8, _INT16, _INT32, _INT64, _FLOAT = map(np.dtype, ("i1", "u1", "i2", "i4", "i8", "f4"))
@@ -101,6 +102,9 @@ def _check_arithmetic(node: Node) -> None:
         _need(out.q.zero_point == (-128 if out.dtype == _INT8 else 0), "an output that spans 0 to 1")
     if node.op is Op.SOFTMAX:
         _need(x.rank and 0 < node["beta"] < math.inf, "an axis and a positive beta")
+    if node.op in POOLS:
+        overhang = max(kernel - size for kernel, size in zip(node["kernel"], x.shape[1:3]))
+        _need(overhang <= MAX_OVERHANG, f"a window at most {MAX_OVERHANG} larger than its input")
     if node.op is Op.TRANSPOSE_CONV:
         _need(math.prod(node["stride"]) <= MAX_PHASES, f"strides whose product is at most {MAX_PHASES}")
 
