@@ -16,11 +16,11 @@ class Difference:
     """Of one output, over all samples."""
 
     name: str
-    sqnr_db: float  # within ±99, as everywhere
+    sqnr_db: float | None  # within ±99, and None for integers, which are mostly indices
     worst_error: float
     worst_steps: float
     worst_sample: int
-    agreement: float | None  # the share of samples with the same largest value, where the output is a vector
+    agreement: float | None  # the share of integers that are equal, or of vectors that peak in the same place
 
 
 class Comparison:
@@ -30,7 +30,8 @@ class Comparison:
         self._name, self._step = name, step
         self._signal = self._noise = self._low = self._high = 0.0
         self._worst: list[float] = []
-        self._agreed: list[bool] = []
+        self._agreed: list[float] = []
+        self._is_real = True
 
     def add(self, expected: np.ndarray, got: np.ndarray) -> None:
         if expected.shape != got.shape:
@@ -38,7 +39,7 @@ class Comparison:
                 f"Output {self._name} has shape {list(got.shape)}, and the reference gives {list(expected.shape)}."
             )
         if expected.dtype.kind != "f":
-            self._step = self._step or 1
+            self._step, self._is_real = 1, False
         expected, got = expected.astype(np.float64), got.astype(np.float64)
         same = (expected == got) | (np.isnan(expected) & np.isnan(got))
         with np.errstate(invalid="ignore"):
@@ -48,15 +49,17 @@ class Comparison:
         self._noise += float(np.square(error).sum())
         self._low, self._high = float(finite.min(initial=self._low)), float(finite.max(initial=self._high))
         self._worst.append(float(error.max(initial=0)))
-        if is_vector(expected):
-            self._agreed.append(bool(expected.argmax() == got.argmax()))
+        if not self._is_real and same.size:
+            self._agreed.append(float(same.mean()))
+        elif is_vector(expected):
+            self._agreed.append(float(expected.argmax() == got.argmax()))
 
     def result(self) -> Difference:
         worst, step = max(self._worst), self._step or (self._high - self._low) / 255 or 1
         ratio = self._signal / self._noise if self._noise else math.inf
         return Difference(
             self._name,
-            max(-_MOST_DECIBELS, min(10 * math.log10(ratio or math.ulp(0)), _MOST_DECIBELS)),
+            max(-_MOST_DECIBELS, min(10 * math.log10(ratio or math.ulp(0)), _MOST_DECIBELS)) if self._is_real else None,
             worst,
             worst / step,
             self._worst.index(worst),

@@ -131,6 +131,7 @@ def test_validate_tells_a_stale_file_from_a_good_one(cli):
     assert "Each NPU operator agrees" in cli(f"validate net.pt2 x.npy {FAST}")
     assert "byte for byte" in cli(f"validate net.pt2 x.npy --pte net.pte --calibration x.npy {FAST}")
     assert "made from this model" in cli("validate other.pt2 x.npy --pte net.pte", code=1)
+    assert "--min-agreement 0.9" in cli("validate other.pt2 x.npy --pte net.pte --min-agreement 0.9", code=1)
     assert "is not what" in cli(f"validate other.pt2 x.npy --pte net.pte --calibration x.npy {FAST}", code=1)
     assert "of the loss" in cli(f"validate net.pt2 x.npy --max-steps 0.1 {FAST}", code=1)
 

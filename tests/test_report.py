@@ -12,6 +12,7 @@ import nxp_backend
 from benchmarks.judge import micro_arena
 from nxp_backend import memory, tflite
 from nxp_backend.report.remedies import remedy
+from nxp_backend.report.terminal import draw
 
 from .harness import Function, channels_last, compile_fast
 
@@ -118,6 +119,20 @@ def test_saved_files_tell_what_their_bytes_hold():
         assert sum(fusion.bytes_saved for fusion in report.partitions[0].strided.fusions) == 3200
     foreign = nxp_backend.inspect(tflite.without_plans(payload))
     assert foreign.ram.arena_bytes is None and "at least" in str(foreign) and "<polyline" in foreign.to_html()
+
+
+def test_a_saved_file_shows_the_pads_that_were_fused():
+    model = nn.Sequential(nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 3, 2, 1, groups=8), nn.Conv2d(8, 128, 1))
+    compiled, _ = compile_fast(model, [(1, 8, 16, 16)], layout=channels_last)
+    (planned,), (saved,) = compiled.report.partitions, nxp_backend.inspect(compiled.partitions[0].tflite).partitions
+    assert "pad" in {fusion.kind for fusion in planned.strided.fusions}
+    assert (saved.offline.fusions, saved.strided.fusions) == (planned.offline.fusions, planned.strided.fusions)
+
+
+def test_a_narrow_terminal_gets_whole_names_and_sentences():
+    lines = [line.plain for line in draw(branches().report, width=72)]
+    assert max(map(len, lines)) <= 72 and all(line == line.rstrip() for line in lines if line.strip())
+    assert "MAX_POOL_2D" in str(lines) and branches().report.assumptions[0].detail in " ".join(" ".join(lines).split())
 
 
 def test_the_page_stands_alone_and_draws_every_tensor():

@@ -5,12 +5,14 @@ from collections import OrderedDict
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import nxp_backend
 from nxp_backend import testing
+from nxp_backend.comparison import Comparison
 from nxp_backend.errors import FileFormatError, OptionError
 
 from .harness import Function, compile_fast
@@ -91,6 +93,13 @@ def test_closeness_is_not_fooled(reference, message):
         testing.assert_close(compiled, reference, data, steps=1000)
 
 
+def test_integers_are_compared_as_they_are():
+    comparison = Comparison("class", None)
+    comparison.add(np.array([0, 900, 5, 7]), np.array([0, 900, 5, 4]))
+    found = comparison.result()
+    assert (found.sqnr_db, found.worst_steps, found.agreement) == (None, 3, 0.75)
+
+
 def test_state_starts_afresh_and_is_left_alone(tmp_path):
     class Total(nn.Module):
         def __init__(self):
@@ -155,16 +164,20 @@ def test_it(nxp_compile, nxp_target, nxp_golden, name):
     compiled = nxp_compile(network(), data, effort="fast")
     assert compiled.target == nxp_target
     nxp_golden(compiled, data)
+
+@pytest.mark.parametrize("nxp_target", ["mcxn94x"], indirect=True)
+def test_one_chip(nxp_compile):
+    assert nxp_compile.keywords == {"target": "mcxn94x"}
 """)
 
     def summary(*arguments):
         pytest.main([str(tmp_path), "-p", "nxp_backend.testing", *arguments])
         return capsys.readouterr().out.splitlines()[-1]
 
-    assert "= 2 failed" in summary("--nxp-target", "imxrt700")
-    assert "= 4 passed" in summary("--nxp-update-golden")
+    assert "= 2 failed, 1 passed" in summary("--nxp-target", "imxrt700")
+    assert "= 5 passed" in summary("--nxp-update-golden")
     assert len(list(tmp_path.glob("golden/test_a_users_model/*.npz"))) == 4
-    assert "= 2 passed" in summary("--nxp-target", "imx93")
+    assert "= 3 passed" in summary("--nxp-target", "imx93")
 
 
 def test_the_example_passes():

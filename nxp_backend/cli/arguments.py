@@ -97,6 +97,9 @@ def parser() -> argparse.ArgumentParser:
         help="compile with this data instead of DATA; with --pte, the result must be that very file",
     )
     sub.add_argument("--min-sqnr", type=_decibels, default=10.0, metavar="DB", help="of each output (default: 10)")
+    sub.add_argument(
+        "--min-agreement", type=_number, metavar="F", help="of top-1, or of integers (default for those: 0.8)"
+    )
     sub.add_argument("--max-steps", type=_number, metavar="N", help="the largest error, in quantization steps")
     _add_method(sub)
     _add_compile_options(sub)

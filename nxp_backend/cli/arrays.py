@@ -47,7 +47,7 @@ class Input:
         """Its height, width and channels."""
         axis = self.channel_axis
         if axis < 0 or self.shape[axis] not in _IMAGE_CHANNELS:
-            raise DataError(f"It is an image, and {self} is not one with 1 or 3 channels. Give a .npy or .npz file.")
+            raise DataError(f"It is an image, and {self} is not a batch of them with 1 or 3 channels.")
         height, width = self.shape[1:3] if axis == 3 else self.shape[2:]
         return height, width, self.shape[axis]
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from rich.console import RenderableType
 from rich.text import Text
 
 from .. import report
@@ -35,6 +34,7 @@ if TYPE_CHECKING:
 
 _VALIDATED_SAMPLES = 2
 _DIAGNOSED_SAMPLES = 8
+_LEAST_AGREEMENT = 0.8  # of an integer output, which has no SQNR to go by
 _REPORT_SUFFIXES = (".html", ".json", ".txt")
 
 
@@ -89,7 +89,7 @@ def run_file(options: Namespace, note: Note) -> Result:
         _write(file, results.encode(kept, file.suffix.lower()))
     return Result(
         lambda: {"samples": samples, "files": list(map(str, files))},
-        lambda: [*(results.line(sample["name"], sample["outputs"]) for sample in samples), *_wrote(files)],
+        lambda _: [*(results.line(sample["name"], sample["outputs"]) for sample in samples), *_wrote(files)],
     )
 
 
@@ -124,14 +124,14 @@ def validate_model(options: Namespace, note: Note) -> Result:
     elif failure:
         failure += " Was the file made from this model, and is the data prepared as its calibration data was?"
 
-    def blocks() -> list[RenderableType]:
+    def lines(width: int) -> list[Text]:
         passed = [Text.assemble(("ok  ", "green"), printable(check)) for check in checks]
         against = Text(f"\nAgainst the float model, on {counted(count, 'sample')}:")
-        return [*passed, against, draw_table(_differences(differences, faults))]
+        return [*passed, against, *draw_table(_differences(differences, faults), width)]
 
     return Result(
         lambda: {"passed": not failure, "samples": count, "checks": checks, "outputs": list(map(asdict, differences))},
-        blocks,
+        lines,
         failure,
     )
 
@@ -150,7 +150,7 @@ def deploy_file(options: Namespace, note: Note) -> Result:
         deployment = write_board_files(
             options.file, options.output, runtime=options.runtime, cpu=options.cpu, name=options.name, sample=sample
         )
-    return Result(deployment.to_dict, lambda: [Text(printable(line)) for line in str(deployment).split("\n")])
+    return Result(deployment.to_dict, lambda _: [Text(printable(line)) for line in str(deployment).split("\n")])
 
 
 COMMANDS: dict[str, Command] = {
@@ -184,7 +184,7 @@ def _compare(model: "Model", saved: SavedModel, data: Data) -> tuple[int, list[D
     takes = [" and ".join(dimensions(wanted.shape) for wanted in side.inputs) for side in (model, saved)]
     if takes[0] != takes[1]:
         raise ValidationError(f"The model takes {takes[0]}, and the compiled file {takes[1]}.")
-    comparisons = [Comparison(name, q and q.scale) for name, q in zip(saved.output_names, saved.encodings)]
+    comparisons = [Comparison(name, q.scale if q else None) for name, q in zip(saved.output_names, saved.encodings)]
     count = 0
     for sample in data.samples(model.inputs, "Comparing with the float model"):
         outputs = saved.run([wanted.cast(array) for wanted, array in zip(saved.inputs, sample.arrays)])
@@ -194,7 +194,10 @@ def _compare(model: "Model", saved: SavedModel, data: Data) -> tuple[int, list[D
 
 
 def _fault(difference: Difference, options: Namespace) -> str:
-    if options.min_sqnr is not None and difference.sqnr_db < options.min_sqnr:
+    least = _LEAST_AGREEMENT if options.min_agreement is None and difference.sqnr_db is None else options.min_agreement
+    if least is not None and difference.agreement is not None and difference.agreement < least:
+        return f"agrees {difference.agreement:.1%} of the time, below --min-agreement {least:g}"
+    if options.min_sqnr is not None and difference.sqnr_db is not None and difference.sqnr_db < options.min_sqnr:
         return f"has an SQNR of {difference.sqnr_db:.1f} dB, below --min-sqnr {options.min_sqnr:g}"
     if options.max_steps is not None and difference.worst_steps > options.max_steps:
         return f"is off by {difference.worst_steps:.1f} steps, above --max-steps {options.max_steps:g}"
@@ -206,14 +209,14 @@ def _differences(differences: Sequence[Difference], faults: dict[str, str]) -> T
         (
             Cell("FAIL", "bad") if faults[d.name] else Cell("ok", "good"),
             d.name,
-            f"{d.sqnr_db:.1f} dB",
+            "" if d.sqnr_db is None else f"{d.sqnr_db:.1f} dB",
             f"{d.worst_error:.4g}",
             f"{d.worst_steps:.1f}",
             "" if d.agreement is None else f"{d.agreement:.1%}",
         )
         for d in differences
     ]
-    return Table(["", "`Output", ">SQNR", ">Worst error", ">In steps", ">Same top-1"], rows)
+    return Table(["", "`Output", ">SQNR", ">Worst error", ">In steps", ">Agreement"], rows)
 
 
 def _reported(found: report.Report, options: Namespace, files: list[Path], failure: str = "") -> Result:
@@ -223,7 +226,7 @@ def _reported(found: report.Report, options: Namespace, files: list[Path], failu
         files = [*files, options.report]
     return Result(
         lambda: found.to_dict() | {"files": list(map(str, files))},
-        lambda: [draw(found, options.full), *[Text()] * bool(files), *_wrote(files)],
+        lambda width: [*draw(found, options.full, width), *[Text()] * bool(files), *_wrote(files)],
         failure,
     )
 

@@ -53,7 +53,7 @@ class Preprocessing:
                 image = ImageOps.exif_transpose(stored)
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise DataError(f"It cannot be read as an image: {error}.") from None
-        if image.mode == "F" or (image.mode == "I" and not 0 <= np.min(image) <= np.max(image) < 1 << 16):
+        if image.mode == "F" or (image.mode == "I" and (np.asarray(image) >> 16).any()):
             raise DataError("Its pixels are 32-bit, so their range is unknown. Save them, scaled, as a .npy file.")
         if image.mode.startswith("I"):
             image = Image.fromarray(np.asarray(image, np.float32) / 257)
@@ -65,4 +65,4 @@ class Preprocessing:
             image = ImageOps.pad(image, (width, height), Image.Resampling.BILINEAR)
         else:
             image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR, (1 - self.crop_fraction) / 2)
-        return np.broadcast_to(np.atleast_3d(image), (height, width, channels))
+        return np.broadcast_to(np.atleast_3d(np.asarray(image)), (height, width, channels))

@@ -33,7 +33,9 @@ class Model:
     """`known` is what a saved file says of the inputs, for a model that does not say so itself."""
 
     def __init__(self, source: Source, options: Namespace, data: Data, known: Sequence[Input] = ()) -> None:
-        self.model, given = _build(source) if source.attribute else (_load(Path(source.place)), None)
+        model, given = _build(source) if source.attribute else (_load(Path(source.place)), None)
+        self.model: torch.nn.Module | ExportedProgram = model
+        self._module: torch.nn.Module
         self.example: tuple[Any, ...] | None = None
         if options.input_shape and (given is not None or isinstance(self.model, ExportedProgram)):
             raise OptionError(f"{source} fixes the shapes of its inputs, so --input-shape cannot.")

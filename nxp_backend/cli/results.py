@@ -62,7 +62,8 @@ def encode(outputs: Mapping[str, Sequence[np.ndarray]], suffix: str) -> bytes:
         stacks[name] = np.ascontiguousarray((np.concatenate if arrays[0].shape[:1] == (1,) else np.stack)(arrays))
     data = io.BytesIO()
     if suffix == ".npy":
-        np.save(data, *stacks.values())
+        (only,) = stacks.values()
+        np.save(data, only)
     else:
         # Not numpy.savez, which has keywords of its own that an output may be named after.
         with zipfile.ZipFile(data, "w") as archive:

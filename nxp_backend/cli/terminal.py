@@ -6,19 +6,19 @@ import re
 import sys
 import traceback
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TextIO
 
-from rich.console import Console, RenderableType
+from rich.console import Console
 from rich.text import Text
 
 from .. import errors, progress
 from ..report.layout import plain_json, printable
+from ..report.terminal import PLAIN_WIDTH
 from .arguments import COMPILE_OPTIONS, Exit
 
-_PIPE_WIDTH = 120
 _EXITS: dict[type[BaseException], Exit] = {
     errors.ValidationError: Exit.CHECK_FAILED,
     errors.FidelityError: Exit.CHECK_FAILED,
@@ -39,7 +39,7 @@ class Result:
     """Only the form that was asked for is worked out. `failure` says which check failed."""
 
     data: Callable[[], dict[str, Any]]
-    blocks: Callable[[], list[RenderableType]]
+    lines: Callable[[int], Iterable[Text]]  # for a width
     failure: str = ""
 
 
@@ -62,18 +62,19 @@ def _execute(command: Command, options: Namespace, out: Console, err: Console) -
             _say(err, "note", "cyan", message)
 
     data: dict[str, Any] = {}
-    blocks: list[RenderableType] = []
+    lines: list[Text] = []
+    failure: BaseException | None
     try:
         with progress.display(err):
             result = command(options, note)
-            data, blocks = (result.data(), []) if options.json else ({}, result.blocks())
+            data, lines = (result.data(), []) if options.json else ({}, list(result.lines(out.width)))
         failure = errors.ValidationError(result.failure) if result.failure else None
     except (Exception, KeyboardInterrupt) as error:
         failure = error
         if options.verbose:
             traceback.print_exc(file=err.file)
-    for block in blocks:
-        out.print(block, soft_wrap=isinstance(block, Text))
+    if lines:
+        out.print(Text("\n").join(lines), soft_wrap=True)
     code, message = _explain(failure) if failure else (Exit.OK, "")
     if failure:
         _say(err, "error", "bold red", message)
@@ -109,7 +110,7 @@ class _Console(Console):
 def _console(stream: TextIO) -> Console:
     # Rich would ask descriptors 0 to 2 for the width, and two of those are muted.
     width = os.get_terminal_size(stream.fileno()).columns if stream.isatty() else 0
-    return _Console(file=stream, width=width or _PIPE_WIDTH, highlight=False)
+    return _Console(file=stream, width=width or PLAIN_WIDTH, highlight=False)
 
 
 @contextmanager

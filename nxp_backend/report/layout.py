@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Tone = Literal["", "good", "warn", "bad"]
 
@@ -19,11 +19,23 @@ class Cell:
 Row = Sequence[Cell | str]
 
 
+class Column(NamedTuple):
+    heading: str
+    kind: str
+    optional: bool
+
+    @classmethod
+    def of(cls, marked: str) -> "Column":
+        kind = {">": "number", "`": "code", "~": "sentence"}.get(marked[:1], "word")
+        return cls(marked.strip(">`~?"), kind, marked.endswith("?"))
+
+
 @dataclass(frozen=True)
 class Table:
-    """A heading that starts with > stands over numbers, and one that starts with ` over names from code.
+    """A heading starts with > over numbers, ` over names from code and ~ over sentences, which come last.
 
-    The rows with the greatest `importance` are those that a short report keeps. Without any, all are kept.
+    It ends with ? if a narrow terminal can do without the column. A short report keeps the rows with the greatest
+    `importance`, or all of them if there is none.
     """
 
     headings: Sequence[str]
@@ -37,10 +49,8 @@ class Table:
         return [index for index in range(len(self.headings)) if any(row[index] for row in self.rows)]
 
     @cached_property
-    def columns(self) -> list[tuple[str, str]]:
-        """Each one's heading and kind."""
-        headings = (self.headings[index] for index in self._filled)
-        return [(heading.lstrip(">`"), {">": "number", "`": "code"}.get(heading[:1], "prose")) for heading in headings]
+    def columns(self) -> list[Column]:
+        return [Column.of(self.headings[index]) for index in self._filled]
 
     def cells(self, limit: int | None = None) -> list[list[Cell]]:
         rows = self.rows

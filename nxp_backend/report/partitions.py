@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from .. import memory, tflite
 from ..ir import Arena, Graph, Node, Op, Tensor
 from ..memory.liveness import Block, aligned, profile
-from ..memory.tiling import multiply_adds
+from ..memory.views import interior
 from ..targets import Evidence, Target
 from . import cycles
 from .facts import Fusion, Layer, MemoryPlan, Partition, Placement
@@ -45,7 +45,9 @@ def _layer(index: int, node: Node, live: int, estimate: int | None, target: Targ
     weights = sum(tensor.nbytes for tensor in node.inputs if tensor.is_constant)
     shape, dtype = node.output.shape, node.output.dtype.name
     assumed = target is not None and node.op in target.operators and target.evidence(node) is Evidence.ASSUMED
-    return Layer(index, str(node.op), node.origin, shape, dtype, multiply_adds(node), weights, live, estimate, assumed)
+    return Layer(
+        index, str(node.op), node.origin, shape, dtype, memory.multiply_adds(node), weights, live, estimate, assumed
+    )
 
 
 def _memory_plan(graph: Graph, arena: Arena | None, rule: memory.Rule, plan: memory.Plan | None) -> MemoryPlan | None:
@@ -74,7 +76,12 @@ def _visible_fusions(graph: Graph, arena: Arena) -> Iterator[Fusion]:
     for index, node in enumerate(graph.nodes):
         if node.op.name not in memory.Kind.__members__:
             continue
-        if node.op is Op.CONCATENATION:
+        if node.op is Op.PAD:
+            source = node.inputs[0]
+            if arena.accessors.get(source) != interior(node)(arena.accessors[node.output]):
+                continue
+            saved, made = source.nbytes, "The input is written between the borders."
+        elif node.op is Op.CONCATENATION:
             copied = [part.nbytes for part, _ in arena.moves(node)]
             saved = node.output.nbytes - sum(copied)
             made = f"{len(node.inputs) - len(copied)} of {len(node.inputs)} inputs lie inside the output."

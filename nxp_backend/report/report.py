@@ -120,9 +120,9 @@ class Report(ABC):
 
     def to_text(self, full: bool = False) -> str:
         """Long tables are cut to their most telling rows, unless `full`."""
-        from .terminal import plain_text
+        from .terminal import draw
 
-        return plain_text(self, full)
+        return "\n".join(line.plain for line in draw(self, full))
 
     def to_html(self) -> str:
         """One page, which needs no other file and no network."""

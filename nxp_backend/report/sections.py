@@ -88,7 +88,7 @@ def _cpu_operators(report: Report) -> Parts:
     left = report.cpu_operators
     if any(item.reason for item in left):
         rows = [(item.operator, item.module, item.source, item.reason, item.remedy) for item in left]
-        yield Table(["`Operator", "`Module", "`Source", "Reason", "Remedy"], rows)
+        yield Table(["`Operator", "`Module", "`Source", "~Reason", "~Remedy"], rows)
     elif left:
         yield "A .pte holds only their names. The report of compile gives each one's module, reason and remedy."
         counts = Counter(item.operator for item in left)
@@ -123,8 +123,8 @@ def _memory(report: Report) -> Parts:
     if report.partitions:
         peak = max((partition.peak for partition in report.partitions), key=lambda layer: layer.live_bytes)
         yield f"The most is live at {peak}: {peak.live_bytes:,} bytes. A vendor's compiler plans its own arena."
-        yield Table(["RAM", ">Bytes", ""], rows)
-        yield Table(["Flash", ">Bytes", ""], stored)
+        yield Table(["RAM", ">Bytes", "~"], rows)
+        yield Table(["Flash", ">Bytes", "~"], stored)
 
 
 def _accuracy(report: Report) -> Parts:
@@ -139,7 +139,7 @@ def _accuracy(report: Report) -> Parts:
         )
         for output in report.fidelity
     ]
-    yield Table(["`Output", ">SQNR", ">Equal values", ""], outputs)
+    yield Table(["`Output", ">SQNR", ">Equal values", "~"], outputs)
     losses = [layer.loss for layer in report.noise]
     most = max(losses, default=0) or 1
     rows = [
@@ -154,7 +154,8 @@ def _accuracy(report: Report) -> Parts:
         for layer in report.noise
     ]
     if rows:
-        headings = ["`Layer", "`Operator", ">SQNR so far", ">Clipped", "Mostly its", ">Est. share of the loss"]
+        headings = ["`Layer", "`Operator", ">SQNR so far", ">Clipped", "Mostly its?", ">Est. loss"]
+        yield "A layer's loss is its estimated share of the noise in the outputs."
         yield Table(headings, rows, importance=losses)
 
 
@@ -171,7 +172,7 @@ def _partitions(report: Report) -> Parts:
         for partition in report.partitions
     ]
     if rows:
-        yield Table(["", ">Operators", ">Multiply-adds", ">Weights", ">Arena", ""], rows)
+        yield Table(["", ">Operators", ">Multiply-adds", ">Weights", ">Arena", "~"], rows)
     for name, count in Counter(report.other_delegates).items():
         yield f"{name} runs {counted(count, 'partition')}, which this report cannot look into."
     ports = [*(("Input", port) for port in report.inputs), *(("Output", port) for port in report.outputs)]
@@ -188,7 +189,7 @@ def _describe(port: Port) -> list[str]:
 def _assumptions(report: Report) -> Parts:
     if found := report.assumptions:
         rows = [(Cell(a.subject, "warn"), f"{a.count:,}", a.first.module or str(a.first), a.detail) for a in found]
-        yield Table(["What", ">Uses", "`First in", ""], rows)
+        yield Table(["What", ">Uses", "`First in", "~"], rows)
 
 
 def plans_of(partition: Partition) -> Iterator[tuple[str, MemoryPlan]]:
@@ -209,8 +210,8 @@ def _fusions(report: Report) -> Parts:
         summary.append((title, *(f"{outcomes[o]:,}" for o in ("made", "composed", "skipped")), f"{saved:,}", meaning))
         rows = [_fusion_row(report, *item) for item in found[key]]
         importance = _importance([fusion for _, fusion in found[key]])
-        tables.append(Table([">#", "Copy", "`From", "Outcome", ">Bytes saved", "Why"], rows, title, importance))
-    yield Table(["", ">Made", ">Composed", ">Skipped", ">Bytes not copied", ""], summary)
+        tables.append(Table([">#", "Copy", "`From", "Outcome", ">Bytes saved", "~Why"], rows, title, importance))
+    yield Table(["", ">Made", ">Composed", ">Skipped", ">Bytes not copied", "~"], summary)
     if tables[0].rows == tables[1].rows:
         tables = [replace(tables[0], title="Both plans")]
     yield from (table for table in tables if table.rows)
@@ -271,5 +272,5 @@ def _layers(report: Report) -> Parts:
         for partition in report.partitions
         for layer in partition.layers
     ]
-    headings = [">#", "Operator", "`From", "Output", ">Live", ">Multiply-adds", ">Est. cycles", ">Share"]
+    headings = [">#", "Operator", "`From", "Output?", ">Live?", ">Multiply-adds?", ">Est. cycles", ">Share"]
     yield Table(headings, rows, importance=efforts)

@@ -11,7 +11,7 @@ from .. import runtime, tflite
 from ..errors import FileFormatError, OptionError
 from ..fidelity import LayerFidelity, OutputFidelity
 from ..ir import Quantization, Shape, Tensor
-from ..targets import Target, get_target
+from ..targets import TARGETS, Target, get_target
 from .facts import CpuOperator, Partition, Port
 from .partitions import measure
 from .remedies import remedy
@@ -26,14 +26,13 @@ _BOUNDARY = "quantized_decomposed::"  # around another backend's partition, whic
 def inspect(source: str | os.PathLike[str] | bytes, target: str | None = None) -> Report:
     """The report of a saved `.pte` or int8 `.tflite`. Only a `.tflite` needs to be told its target."""
     title, data = ("model", source) if isinstance(source, bytes) else (Path(source).name, Path(source).read_bytes())
-    model = read_model(data, title)
+    model, chip = read_model(data, title), get_target(target) if target else None
     if isinstance(model, tflite.Model):
-        return TfliteReport(title, model, len(data), get_target(target) if target else None)
+        return TfliteReport(title, model, len(data), chip)
     found = sorted({partition.target for method in model.methods.values() for partition in method.partitions})
     if target and found and found != [target]:
         raise OptionError(f"{title} was compiled for {' and '.join(found)}, not for {target}.")
-    target = found[0] if len(found) == 1 else target
-    return PteReport(title, model, get_target(target) if target else None)
+    return PteReport(title, model, TARGETS.get(found[0]) if len(found) == 1 else chip)
 
 
 def read_model(data: bytes, name: str) -> tflite.Model | runtime.Pte:

@@ -1,78 +1,102 @@
-"""Draws a report in a terminal. All text goes in as `Text`, so that no name is read as markup."""
+"""Draws a report as lines of text. They are `Text` from the start, so no name is ever read as markup."""
 
-import io
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
 
-import rich.table
-from rich.console import Console, Group, RenderableType
-from rich.padding import Padding
+from rich.cells import cell_len
 from rich.text import Text
 
-from .layout import Cell, Table, printable
+from .layout import Cell, Column, Table, printable
 from .report import Report
 from .sections import headlines, sections, subtitle
 
+PLAIN_WIDTH = 120
 _SHORT_ROWS = 6
-_PLAIN_WIDTH = 120
+_NARROWEST_SENTENCE = 40
+_GAP = "  "
 _STYLES = {"": "", "good": "green", "warn": "yellow", "bad": "bold red"}
 
 
-def plain_text(report: Report, full: bool) -> str:
-    text = io.StringIO()
-    Console(file=text, width=_PLAIN_WIDTH, color_system=None, force_jupyter=False).print(draw(report, full))
-    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
-
-
-def draw(report: Report, full: bool = False) -> RenderableType:
+def draw(report: Report, full: bool = False, width: int = PLAIN_WIDTH) -> Iterator[Text]:
+    yield Text.assemble((printable(report.title), "bold"), f"{_GAP}{subtitle(report)}".rstrip())
+    inner = max(width - len(_GAP), _NARROWEST_SENTENCE)
     summary = Table(["", "", ""], [(line.label, line.value, line.detail) for line in headlines(report)])
-    blocks: list[RenderableType] = [Text.assemble((printable(report.title), "bold"), f"  {subtitle(report)}")]
-    blocks.append(_indented(draw_table(summary)))
+    yield from _indented(draw_table(summary, inner))
     for section in sections(report):
-        blocks += [Text(), Text(section.title, "bold cyan")]
+        yield from (Text(), Text(section.title, "bold cyan"))
         for index, part in enumerate(section.parts):
-            blocks += [Text()] * (index > 0)
-            blocks.append(_indented(Text(printable(part), "dim") if isinstance(part, str) else draw_table(part, full)))
-    return Group(*blocks)
+            yield from [Text()] * (index > 0)
+            yield from _indented(
+                _wrapped(part, inner, "dim") if isinstance(part, str) else draw_table(part, inner, full)
+            )
 
 
-def _indented(block: RenderableType) -> RenderableType:
-    return Padding(block, (0, 0, 0, 2), expand=False)
-
-
-def draw_table(table: Table, full: bool = True) -> RenderableType:
-    return Group(*_table_blocks(table, full))
-
-
-def _table_blocks(table: Table, full: bool) -> Iterator[RenderableType]:
+def draw_table(table: Table, width: int, full: bool = True) -> Iterator[Text]:
     rows = table.cells(None if full else _SHORT_ROWS)
     if table.title:
         yield Text(table.title, "bold")
-    if any(heading == "Remedy" for heading, _ in table.columns):
-        yield from _paragraphs(table, rows)
-        return
-    drawn = rich.table.Table(box=None, pad_edge=False, header_style="dim", show_header=any(table.headings))
-    for heading, kind in table.columns:
-        drawn.add_column(
-            heading, justify="right" if kind == "number" else "left", overflow="fold", no_wrap=kind == "number"
-        )
-    for row in rows:
-        drawn.add_row(*map(_text, row))
-    yield drawn
+    if sum(column.kind == "sentence" for column in table.columns) > 1:
+        yield from _paragraphs(table.columns, rows, width)
+    else:
+        yield from _grid(table.columns, rows, width)
     if len(rows) < len(table.rows):
         yield Text(f"and {len(table.rows) - len(rows):,} more", "dim")
 
 
-def _paragraphs(table: Table, rows: list[list[Cell]]) -> Iterator[RenderableType]:
-    """Sentences do not fit in columns, so the rows that share them are listed above them."""
-    names = sum(kind == "code" for _, kind in table.columns)
+def _grid(columns: Sequence[Column], rows: list[list[Cell]], width: int) -> Iterator[Text]:
+    """Names are never cut or folded. Where room is short, optional columns go, and a sentence gets its own lines."""
+    lines = [[_text(cell) for cell in row] for row in rows]
+    if has_headings := any(column.heading for column in columns):
+        lines.insert(0, [Text(column.heading, "dim") for column in columns])
+    widths = {
+        index: max((cell_len(line[index].plain) for line in lines), default=0)
+        for index, column in enumerate(columns)
+        if column.kind != "sentence"
+    }
+
+    def taken() -> int:
+        return sum(widths.values()) + len(_GAP) * len(widths)
+
+    for index, column in enumerate(columns):
+        if column.optional and taken() - len(_GAP) > width:
+            del widths[index]
+    is_beside = width - taken() >= _NARROWEST_SENTENCE
+    margin = taken() if is_beside else 2 * len(_GAP)
+    for number, line in enumerate(lines):
+        for index, size in widths.items():
+            line[index].align("right" if columns[index].kind == "number" else "left", size)
+        row = Text(_GAP).join(line[index] for index in widths)
+        has_sentence = columns[-1].kind == "sentence" and (is_beside or number or not has_headings)
+        rest = (
+            _wrapped(line[-1].plain, width - margin, str(line[-1].style) if is_beside else "dim")
+            if has_sentence
+            else []
+        )
+        row = row + _GAP + rest.pop(0) if rest and is_beside else row
+        row.rstrip()
+        yield from (row, *(Text(" " * margin) + more for more in rest))
+
+
+def _paragraphs(columns: Sequence[Column], rows: list[list[Cell]], width: int) -> Iterator[Text]:
+    """Several sentences do not fit in a row, so the rows that share them are listed above them."""
+    names = sum(column.kind != "sentence" for column in columns)
     groups: dict[tuple[Cell, ...], list[list[Cell]]] = {}
     for row in rows:
         groups.setdefault(tuple(row[names:]), []).append(row[:names])
     for sentences, members in groups.items():
         for first, *rest in members:
-            yield Text("  ").join([Text(printable(first.text), "yellow"), *(_text(cell) for cell in rest if cell.text)])
-        labelled = [(heading, cell) for (heading, _), cell in zip(table.columns[names:], sentences)]
-        yield _indented(draw_table(Table(["", ""], labelled)))
+            yield Text(_GAP).join([Text(printable(first.text), "yellow"), *(_text(cell) for cell in rest if cell.text)])
+        labelled = [(column.heading, cell) for column, cell in zip(columns[names:], sentences)]
+        yield from _indented(draw_table(Table(["", "~"], labelled), width - len(_GAP)))
+
+
+def _wrapped(sentence: str, width: int, style: str) -> list[Text]:
+    lines = textwrap.wrap(printable(sentence), width, break_long_words=False, break_on_hyphens=False)
+    return [Text(line, style) for line in lines]
+
+
+def _indented(lines: Iterable[Text]) -> Iterator[Text]:
+    return (Text(_GAP) + line for line in lines)
 
 
 def _text(cell: Cell) -> Text:

@@ -3,6 +3,7 @@
 Pytest loads this module in every run, so it imports nothing slow until an assertion is used.
 """
 
+import re
 from collections.abc import Callable, Iterable
 from functools import partial
 from importlib import import_module
@@ -36,7 +37,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if "nxp_target" in metafunc.fixturenames:
+    marks = metafunc.definition.iter_markers("parametrize")
+    is_chosen_by_the_test = any(re.search(r"\bnxp_target\b", str(mark.args[:1])) for mark in marks)
+    if "nxp_target" in metafunc.fixturenames and not is_chosen_by_the_test:
         from ..targets import DEFAULT_TARGET
 
         targets = metafunc.config.getoption("nxp_target") or metafunc.config.getini("nxp_targets") or [DEFAULT_TARGET]

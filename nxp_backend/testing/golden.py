@@ -116,7 +116,7 @@ def _record(path: Path, data: Sequence[Sample], results: list[list[np.ndarray]],
 
 def _recorded(path: Path) -> tuple[list[int], list[tuple[np.ndarray, ...]], dict[str, int]]:
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as file:
+        with np.lib.npyio.NpzFile(io.BytesIO(path.read_bytes()), allow_pickle=False) as file:
             outputs = [file[name] for name in file if name.startswith("arr_")]
             return file["samples"].tolist(), list(zip(*outputs)), dict(zip(file["layers"], file["checksums"]))
     except (ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error):

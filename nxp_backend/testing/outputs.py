@@ -91,6 +91,6 @@ def too_far(compiled: CompiledModel, comparisons: Sequence[Comparison], steps: f
             source = f", from {origin(node)}," if isinstance(node, Node) else ""
             sentences.append(
                 f"Output {found.name}{source} is off by {found.worst_steps:.1f} steps ({found.worst_error:.4g}) "
-                f"on sample {found.worst_sample}. Its SQNR is {found.sqnr_db:.1f} dB."
+                f"on sample {found.worst_sample}."
             )
     return "\n".join(sentences)
