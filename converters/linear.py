@@ -45,10 +45,10 @@ def addmm(b: Lowering, bias: Constant, x: Value, weight: Any, beta: float, alpha
 
 @converter(aten.bmm.default, rule=Rule(operands=(0, 1), bound_by=Op.BATCH_MATMUL))
 def bmm(b: Lowering, x: Operand, y: Operand) -> Value:
-    left, right = b.value(x), b.value(y)
-    is_swapped = right.position(2) < right.position(1)
-    tensors = b.arrange(left, (0, 1, 2)), b.arrange(right, (0, 2, 1) if is_swapped else (0, 1, 2))
-    return Value.plain(b.emit(Op.BATCH_MATMUL, *tensors, quantization=b.wanted, adjoint=(False, is_swapped)))
+    """BATCH_MATMUL."""
+    # Rows times rows is how TFLite Micro and the Ethos-U multiply, so this form saves each a transposed copy.
+    rows = b.arrange(b.value(x), (0, 1, 2)), b.arrange(b.value(y), (0, 2, 1))
+    return Value.plain(b.emit(Op.BATCH_MATMUL, *rows, quantization=b.wanted, adjoint=(False, True)))
 
 
 @decomposition(aten.matmul.default, aten.mm.default, aten.mv.default, aten.dot.default)

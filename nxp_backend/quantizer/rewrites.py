@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from ..converters.attention import HIDING, masked
 from ..errors import UnsupportedError
 from ..fx.constants import Constants
-from ..fx.nodes import arguments, aten, example, first_input, is_float, operator_of
+from ..fx.nodes import arguments, aten, example, first_input, float_reason, is_float, operator_of
 from ..fx.tracing import Expansion
 from ..partitioner.options import KeepOnCpu
 
@@ -66,11 +66,17 @@ def _goes_only_to_softmax(node: Node) -> bool:
 
 
 def fold_into_layer_before(module: GraphModule, constants: Constants, keep: KeepOnCpu) -> None:
-    """Before: layer(x) * gain + shift, with constants for each channel.  After: the layer, with other weights."""
+    """Before: layer(x) * gain + shift, with constants for each channel.  After: the layer, with other weights.
+
+    A hardsigmoid is such a gain and shift, and then a clamp that costs nothing.
+    """
+    for node in _nodes(module, keep, aten.hardsigmoid):
+        if _is_private_layer(first_input(node), constants, keep):
+            Expansion(node, lambda x: (x * (1 / 6) + 0.5).clamp(0, 1), constants).commit()
     for node in _nodes(module, keep, aten.mul, aten.add, aten.sub):
         left, right, *alpha = arguments(node).values()
         layer, other = (right, left) if left in constants and _family(node) is not aten.sub else (left, right)
-        if alpha not in ([], [1]) or not _has_own_weights(layer, constants, keep) or len(layer.users) > 1:
+        if alpha not in ([], [1]) or not _is_private_layer(layer, constants, keep):
             continue
         if (isinstance(other, Node) and other not in constants) or example(layer).shape != example(node).shape:
             continue
@@ -123,6 +129,10 @@ def _keeps_rows(node: Node) -> bool:
     if _family(node) is aten.transpose:
         return not {-1, example(node).dim() - 1}.intersection(node.args[1:])
     return _family(node) in _RESHAPES and example(node).shape[-1:] == example(first_input(node)).shape[-1:]
+
+
+def _is_private_layer(layer: Any, constants: Constants, keep: KeepOnCpu) -> bool:
+    return _has_own_weights(layer, constants, keep) and len(layer.users) == 1 and not float_reason(layer)
 
 
 def _has_own_weights(layer: Any, constants: Constants, keep: KeepOnCpu) -> bool:

@@ -1,0 +1,93 @@
+"""Every row of operator_cases.py, against PyTorch, TFLite Micro and Vela."""
+
+import re
+from functools import cache
+
+import pytest
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+import nxp_backend
+from benchmarks.judge import IMX93 as VELA_OPTIONS
+from nxp_backend.converters.registry import CONVERTERS, DECOMPOSITIONS
+from nxp_backend.tflite import without_plans
+
+from .harness import assert_close, assert_equals_micro, assert_whole, export_script, float_results, operators
+from .operator_cases import CASES, EVERYWHERE, X
+
+
+class Model(nn.Module):
+    def __init__(self, case):
+        super().__init__()
+        self.function, self.args, self.kwargs = case.function, case.args, case.kwargs
+        self.eval()
+
+    def forward(self, *inputs):
+        given = iter(inputs)
+        return self.function(*pytree.tree_map_only(X, lambda _: next(given), self.args), **self.kwargs)
+
+
+@cache
+def prepared(name):
+    """The exported program, calibration data, and the float results."""
+    case, rng = CASES[name], torch.Generator().manual_seed(0)
+    data = [tuple(x.sample(rng) for x in pytree.tree_leaves(case.args) if isinstance(x, X)) for _ in range(3)]
+    return torch.export.export(Model(case), data[0]), data, float_results(Model(case), data)
+
+
+def assert_right(name, expected, got):
+    """Rounding makes ties, so a few indices may differ. NaN and infinity must be where PyTorch has them."""
+    for index, first in enumerate(expected[0]):
+        want, have = (torch.stack([results[index] for results in calls]) for calls in (expected, got))
+        if first.is_floating_point():
+            assert torch.equal(want.isfinite(), have.isfinite())
+            assert_close([[want[want.isfinite()]]], [[have[want.isfinite()]]], CASES[name].decibels)
+        else:
+            assert want.dtype == have.dtype and (want == have).float().mean() >= 0.95
+
+
+def assert_vela_takes(tflite, folder, capfd):
+    from ethosu.vela import vela
+
+    (folder / "model.tflite").write_bytes(without_plans(tflite))
+    vela.main([str(folder / "model.tflite"), *VELA_OPTIONS.split(), "--output-dir", str(folder)])
+    assert re.search(r"CPU operators = (\d+)", capfd.readouterr().out)[1] == "0"
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    # The two Neutron chips have the same operators, and differ in one limit.
+    [(n, t) for n, case in CASES.items() for t in EVERYWHERE if t != "mcxn94x" or case.cpu or "filter limit" in n],
+)
+def test_case(name, target, tmp_path, capfd):
+    case, (program, data, expected) = CASES[name], prepared(name)
+    compiled = nxp_backend.compile(program, data, target, effort="fast", min_sqnr_db=None)
+    if target in case.cpu:
+        assert case.cpu[target] in " ".join(operator.reason for operator in compiled.report.cpu_operators)
+    else:
+        assert_whole(compiled)
+        assert not set(case.absent).intersection(operators(compiled))
+    compiled.validate(data[:1])
+    assert_right(name, expected, [compiled.run(*sample) for sample in data])
+    assert_equals_micro(compiled)
+    for partition in compiled.partitions if target == "imx93" else ():
+        assert_vela_takes(partition.tflite, tmp_path, capfd)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["elu", "hardsigmoid", "gru_cell", "layer_norm", "reflection_pad2d", "scaled_dot_product_attention causal"],
+)
+def test_case_as_the_edge_dialect_spells_it(name):
+    _, data, expected = prepared(name)
+    pte, partitioner = export_script(Model(CASES[name]), data, route="to_backend")
+    assert [str(operator) for operator in partitioner.cpu_operators] == []
+    loaded = nxp_backend.load(pte)
+    assert_right(name, expected, [loaded.run(*sample) for sample in data])
+
+
+def test_every_registered_operator_has_a_case():
+    named = {name.split()[0] for name in CASES}
+    registered = {str(op).removeprefix("aten.").removesuffix(".default") for op in (*CONVERTERS, *DECOMPOSITIONS)}
+    assert registered - named == set()
