@@ -1,5 +1,6 @@
 """Calls converters: turns a node's arguments into values, and finds the quantization that its result should have."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ from ..fx.nodes import (
 from ..fx.qdq import DEQUANTIZE_CHANNELS, is_dequantize, is_quantize, parameters, quantization_of
 from ..fx.runner import call
 from ..ir import Quantization
+from ..ir.ops import WEIGHTED
 from ..targets import Target
 from .lowering import Lowering
 from .registry import CONVERTERS, RENAMES, Converter, Kind, Rule
@@ -97,7 +99,7 @@ def refusal(node: Node, target: Target, constants: Constants) -> str | None:
 
     def stand_in(source: Node) -> Value | Constant:
         if source in constants:
-            return Constant(constants[source].numpy())
+            return Constant(constants[source].numpy(), np.ones((), np.float32))
         quantization = _STAND_IN if is_float(source) else None
         shape = example(source).shape
         return Value(b.input(shape or (1,), quantization), contiguous(len(shape)))
@@ -139,16 +141,21 @@ def _lower(b: Lowering, node: Node, value_of: Callable[[Node], Any], constants: 
         if not (source := _pointwise_source([node], constants)):
             raise UnsupportedError("it is not a function of one tensor alone")
         return look_up(b, value_of(source[0]), as_function([node], constants))
+    start = len(b.nodes)
     result = found.lower(b, *map_arg(list(arguments(node).values()), value_of))  # type: ignore[misc]
+    for layer in (made for made in b.nodes[start:] if made.op in WEIGHTED):
+        # Where sums cancel, calibration can ask for steps finer than one unit of the accumulator.
+        unit = layer.inputs[0].q.scale * max(layer.inputs[1].q.scales) / layer.output.q.scale
+        b.allowed_steps = max(b.allowed_steps, math.ceil(unit))
     for item in node.users:
         if is_getitem(item) and item.users and result[item.args[1]] is None:
-            raise UnsupportedError(f"its result {item.args[1]} is used, and TFLite's operator has no such result")
+            raise UnsupportedError(f"its result {item.args[1]} is used, and the NPU has no such result")
     return result
 
 
 def _require_plain_tensors(node: Node, constants: Constants) -> None:
     activations = [source for source in node.all_input_nodes if source not in constants]
-    results = [item for item in node.users if is_getitem(item)] or [node]
+    results = [item for item in node.users if is_getitem(item) and item.args[1] == 0] or [node]
     for tensor in pytree.tree_leaves([example(n) for n in (*node.all_input_nodes, *results)]):
         if tensor is not None and not (
             isinstance(tensor, torch.Tensor) and all(isinstance(n, int) for n in tensor.shape)

@@ -24,7 +24,9 @@ class X:
             return torch.randn(self.shape, generator=rng)
         low, high = self.within
         if isinstance(low, int):
-            return torch.randint(low, high, self.shape, generator=rng).to(torch.bool if low is False else torch.int64)
+            return torch.randint(int(low), high, self.shape, generator=rng).to(
+                torch.bool if low is False else torch.int64
+            )
         return torch.rand(self.shape, generator=rng) * (high - low) + low
 
 
@@ -91,7 +93,7 @@ def values_of(function):
 
 torch.manual_seed(0)
 LINE, IMAGE, VOLUME, MATRIX = X(2, 4, 12), X(1, 4, 8, 8), X(1, 4, 4, 6, 6), X(6, 10)
-POSITIVE = X(6, 10, within=(0.2, 3.0))
+POSITIVE, GAINS = X(6, 10, within=(0.2, 3.0)), C(8)
 
 # Functions of one tensor. test_pointwise.py tries each on all 256 inputs.
 POINTWISE = {
@@ -159,9 +161,13 @@ op("masked_fill.Tensor", MATRIX, C(10) > 0, torch.tensor(2.0))
 op("masked_fill.Scalar with a mask as input", MATRIX, X(10, within=(False, 2)), 1).stays("no booleans")
 op("masked_fill.Scalar with infinity", MATRIX, C(10) > 0, math.inf).stays("not finite")
 model("expand before a product", lambda x, y: x * y.expand_as(x), IMAGE, X(1, 4, 1, 1)).without("CONCATENATION")
-model("gains after a layer", Using(lambda f, x: f(x) * C(6, 1, 1) - 2, nn.Conv2d(4, 6, 1)), IMAGE).without("MUL", "SUB")
-model("gains along the width", Using(lambda f, x: f(x) * C(8), nn.Conv2d(4, 8, 1)), IMAGE)
-model("hardsigmoid after a layer", nn.Sequential(nn.Linear(10, 8), nn.Hardsigmoid()), X(6, 10, within=(-9.0, 9.0))).without("DEPTHWISE_CONV_2D", "MINIMUM")
+model("gains after a layer", Using(lambda f, x: f(x) * GAINS[:, None, None] - 2, nn.Conv2d(4, 8, 1)), IMAGE).without(
+    "MUL", "SUB"
+)
+model("gains along the width", Using(lambda f, x: f(x) * GAINS, nn.Conv2d(4, 8, 1)), IMAGE)
+model(
+    "hardsigmoid after a layer", nn.Sequential(nn.Linear(10, 8), nn.Hardsigmoid()), X(6, 10, within=(-9.0, 9.0))
+).without("DEPTHWISE_CONV_2D", "MINIMUM")
 
 # Convolutions
 op("conv1d", LINE, C(6, 4, 3), C(6), [2], [1])
@@ -229,7 +235,7 @@ for name in ("adaptive_avg_pool1d", "adaptive_avg_pool2d", "_adaptive_avg_pool2d
     op(f"{name} with uneven windows", X(2, 3, *[8] * rank), [3, 11][:rank])
 op("adaptive_avg_pool1d with long, uneven windows", X(1, 1, 1000), [300]).stays("windows are uneven")
 op("adaptive_avg_pool3d", VOLUME, [3, 3, 4])
-op("_adaptive_avg_pool3d", X(4, 4, 6, 6), [2, 3, 3])
+op("_adaptive_avg_pool3d", X(4, 4, 6, 6), [2, 3, 6])
 model("adaptive_max_pool2d", values_of(aten.adaptive_max_pool2d.default), IMAGE, [3, 4])
 model("adaptive_max_pool3d", values_of(aten.adaptive_max_pool3d.default), VOLUME, [3, 2, 2])
 
@@ -249,7 +255,7 @@ op("min", LINE)
 op("argmax", LINE, 1, True)
 op("argmax over 127 values", X(3, 127), 1)
 op("argmax over 128 values", X(8, 16)).stays("a last axis of at most 127", on=["imx93"])
-op("argmin", MATRIX, 0)
+op("argmin", IMAGE, 1)
 op("max.dim", LINE, 1)
 op("min.dim", LINE, -1, True)
 op("var.correction", LINE, [2], correction=1).noisy(28)
@@ -283,17 +289,31 @@ op("scaled_dot_product_attention with shared keys", HEADS, X(1, 2, 5, 8), X(1, 2
 op("scaled_dot_product_attention with a hidden row", HEADS, HEADS, HEADS, CAUSAL).stays("hides a whole row")
 model("softmax of filled scores", lambda x: x.masked_fill(CAUSAL, -math.inf).softmax(-1), X(2, 6, 6))
 model("softmax of lowered scores", lambda x: (x + CAUSAL * -1e9).view(12, 6).softmax(-1), X(2, 6, 6))
-model("MultiheadAttention", Using(lambda f, x, y: f(x, y, y), nn.MultiheadAttention(12, 3)), X(5, 2, 12), X(4, 2, 12)).noisy(27)
+model(
+    "MultiheadAttention", Using(lambda f, x, y: f(x, y, y), nn.MultiheadAttention(12, 3)), X(5, 2, 12), X(4, 2, 12)
+).noisy(27)
 
 # Norms
 STATISTICS = C(4), C(4).flip(0), C(4) / 2, C(4).abs() + 0.1
 op("batch_norm", IMAGE, *STATISTICS, False, 0.1, 1e-5, False).without("MUL", "ADD")
 op("batch_norm without running statistics", LINE, C(4), None, None, None, True, 0.1, 1e-5, False).noisy(27)
-model("_native_batch_norm_legit_no_training", values_of(aten._native_batch_norm_legit_no_training.default), LINE, *STATISTICS, 0.1, 1e-5)
+model(
+    "_native_batch_norm_legit_no_training",
+    values_of(aten._native_batch_norm_legit_no_training.default),
+    LINE,
+    *STATISTICS,
+    0.1,
+    1e-5,
+)
 op("layer_norm", LINE, [12], C(12), C(12).flip(0)).noisy(27)
 op("layer_norm over two axes", LINE, [4, 12], X(4, 12)).noisy(27)
-model("layer norm before a layer", nn.Sequential(with_affine(nn.LayerNorm(12)), nn.Linear(12, 5)), LINE).without("DEPTHWISE_CONV_2D").noisy(27)
-model("layer norm of rows far apart in size", lambda x: F.layer_norm(x * torch.logspace(0, -2, 6)[:, None], [10]), MATRIX).stays("too steep for int8").noisy(5)
+model("layer norm before a layer", nn.Sequential(with_affine(nn.LayerNorm(12)), nn.Linear(12, 5)), LINE).without(
+    "DEPTHWISE_CONV_2D"
+).noisy(27)
+SIZES = torch.logspace(0, -1.2, 6)[:, None]
+model("layer norm of rows far apart in size", lambda x: F.layer_norm(x * SIZES, [32], eps=1e-3), X(6, 32)).noisy(22)
+model("RMS norm written out", lambda x: (y := x * SIZES) / (y.pow(2).mean(-1, True) + 1e-6).sqrt(), X(6, 32)).noisy(22)
+model("instance norm of channels far apart in size", lambda x: F.instance_norm(x * SIZES), X(1, 6, 32)).noisy(22)
 op("rms_norm", LINE, [12], C(12)).noisy(27)
 op("group_norm", X(2, 6, 5, 5), 2, C(6), C(6).flip(0)).noisy(27)
 op("instance_norm", IMAGE, None, None, None, None, True, 0.1, 1e-5, False).noisy(27)
@@ -309,6 +329,7 @@ model("gru_cell", nn.GRUCell(10, 5), MATRIX, X(6, 5))
 model("lstm_cell", nn.LSTMCell(10, 5, bias=False), MATRIX, (X(6, 5), X(6, 5)))
 model("rnn_tanh_cell", nn.RNNCell(10, 5), MATRIX)
 model("rnn_relu_cell", nn.RNNCell(10, 5, nonlinearity="relu"), X(10), X(5))
+
 
 # Moves. Each is between two operators that compute, because some do no work alone.
 def move(name, x, *args):

@@ -57,8 +57,8 @@ def assert_vela_takes(tflite, folder, capfd):
 
 @pytest.mark.parametrize(
     ("name", "target"),
-    # The two Neutron chips have the same operators, and differ in one limit.
-    [(n, t) for n, case in CASES.items() for t in EVERYWHERE if t != "mcxn94x" or case.cpu or "filter limit" in n],
+    # The two Neutron chips have the same operators.
+    [(n, t) for n, case in CASES.items() for t in EVERYWHERE if t != "mcxn94x" or case.cpu],
 )
 def test_case(name, target, tmp_path, capfd):
     case, (program, data, expected) = CASES[name], prepared(name)

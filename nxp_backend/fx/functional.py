@@ -13,7 +13,18 @@ from ..errors import ModelError
 from ..inputs import TensorSpec
 from .aliasing import Aliases, written
 from .constants import attribute, remove_dead_nodes
-from .nodes import arguments, aten, dtype_of, example, first_input, operator_of, pin_origin, placeholders, retarget
+from .nodes import (
+    VIEWS,
+    arguments,
+    aten,
+    dtype_of,
+    example,
+    first_input,
+    operator_of,
+    pin_origin,
+    placeholders,
+    retarget,
+)
 
 _GRAD_MODE_BLOCKS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 
@@ -52,8 +63,8 @@ def functionalized(module: GraphModule) -> GraphModule:
         _remove_guards(module)
     for store in stores(module):
         store.replace_all_uses_with(_stored_value(store))
-    for node in module.graph.find_nodes(op="call_function", target=aten.view.default):
-        retarget(node, aten.reshape.default)  # rewrites may change strides, and only `view` minds
+    for node in [node for node in module.graph.nodes if node.target in VIEWS]:
+        retarget(node, aten.reshape.default)
     return module
 
 

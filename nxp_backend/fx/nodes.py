@@ -14,6 +14,8 @@ from torch.fx import Graph, Node
 from ..ir import Origin
 
 aten = torch.ops.aten
+# Reshapes that fail on some strides, which rewrites may change.
+VIEWS = (aten.view.default, aten._unsafe_view.default)
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _TORCH_FOLDER = str(PurePath(torch.__file__).parent / "_")[:-1]
 _PROVENANCE = ("nn_module_stack", "stack_trace", "custom", "from_node")

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from ..errors import UnsupportedError
 from .constants import Constants
-from .nodes import aten, derive, example, has_static_shape, is_getitem, remember, stand_in, zeros_for
+from .nodes import VIEWS, aten, derive, example, has_static_shape, is_getitem, remember, stand_in, zeros_for
 
 _SHAPE_QUERIES = {aten.sym_size, aten.sym_numel, aten.sym_stride, aten.size, aten.is_contiguous, aten.dim}
 
@@ -65,7 +65,7 @@ class _Recorder(TorchDispatchMode):
             raise UnsupportedError(f"it would need {func.overloadpacket}")
         with _disable_current_modes():
             nodes = pytree.tree_map_only(torch.Tensor, self.node_for, (args, kwargs))
-            self.record(aten.reshape.default if func is aten.view.default else func, nodes[0], nodes[1], result)
+            self.record(aten.reshape.default if func in VIEWS else func, nodes[0], nodes[1], result)
         return result
 
 

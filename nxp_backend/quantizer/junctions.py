@@ -6,8 +6,7 @@ from torch.fx import GraphModule, Node
 
 from ..converters.driver import converter_of
 from ..converters.registry import Kind
-from ..fx.nodes import aten, is_float, remember
-from .normalize import float_reason
+from ..fx.nodes import aten, float_reason, is_float, remember
 from .ranges import Range, hull
 
 ERASURE = "one scale for all its parts would erase the smallest, so they are joined after dequantization"

@@ -12,13 +12,19 @@ from ..converters.registry import DECOMPOSITIONS
 from ..errors import UnsupportedError
 from ..fx.constants import Constants, remove_dead_nodes, remove_unused_constants
 from ..fx.functional import functionalized
-from ..fx.nodes import aten, is_getitem, operator_of, remember
+from ..fx.nodes import aten, float_reason, is_getitem, operator_of, remember
 from ..fx.tracing import Expansion
 from ..partitioner.cleanup import clean_up
 from ..partitioner.options import KeepOnCpu
 from ..targets import Target
 from .batch_norm import fold_batch_norms
-from .rewrites import bound_masks, broadcast_instead_of_expanding, fold_into_layer_before, fold_norms_into_layers_after
+from .rewrites import (
+    bound_masks,
+    broadcast_instead_of_expanding,
+    fold_into_layer_before,
+    fold_norms_into_layers_after,
+    merge_reciprocal_roots,
+)
 
 _DEEPEST = 8
 
@@ -41,15 +47,12 @@ def normalize(module: GraphModule, target: Target, keep: KeepOnCpu) -> GraphModu
         if reason := keep.reason(node) or float_reason(node) or _settle(node, target, constants, depth=0):
             remember(node, nxp_reason=reason)
     clean_up(module)
+    merge_reciprocal_roots(module, keep)
     fold_into_layer_before(module, constants, keep)
     remove_dead_nodes(module)
     remove_unused_constants(module)
     module.recompile()
     return module
-
-
-def float_reason(node: Node) -> str | None:
-    return node.meta.get("custom", {}).get("nxp_reason")
 
 
 def _settle(node: Node, target: Target, constants: Constants, depth: int) -> str | None:

@@ -24,6 +24,7 @@ from .ranges import leave_fragile_in_float, leave_unbounded_in_float, observe
 from .recipe import Recipe, plain
 from .scheme import plan
 from .subsets import Subset
+from .wide_norms import even_out_norms
 
 RUINED_DB = 3.0
 _MEASURED_SAMPLES = {"fast": 3, "accurate": 16}
@@ -89,6 +90,8 @@ def quantize_module(
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         torch.default_generator.manual_seed(0)
         ranges = observe(module, constants, track(calibration, "Calibrating"))
+        if even_out_norms(module, constants, ranges):
+            ranges = observe(module, constants, track(calibration, "Calibrating again"))
         leave_unbounded_in_float(ranges, constants)
         leave_fragile_in_float(module, constants, ranges)
         leave_erasing_in_float(module, ranges)

@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from ..converters.driver import converter_of
+from ..converters.driver import converter_of, rule_of
 from ..converters.fragile import fragile
 from ..converters.registry import Kind
 from ..fx.constants import Constants
-from ..fx.nodes import first_input, is_float, is_getitem, operator_of, remember
+from ..fx.nodes import first_input, float_reason, is_float, is_getitem, operator_of, remember
 from ..fx.runner import Runner, call
-from .normalize import float_reason
 
 Range = tuple[float, float]
 _LONGEST_FUNCTION = 16  # operators
@@ -62,7 +61,9 @@ def unsaturated(tensor: Node, span: Range, constants: Constants) -> Range:
     A side on which they are still changing at the end of `span` is infinite.
     """
     body = _function_of(tensor, constants)
-    if not body or span[0] == span[1]:
+    # An input's quantization would take over a clamp's work, and might leave the partition with none.
+    only_clamped = tensor.op == "placeholder" and all(rule_of(node).kind is Kind.CLAMPS for node in body)
+    if not body or only_clamped or span[0] == span[1]:
         return -math.inf, math.inf
     # Dense near zero, where activation functions bend, however far the span reaches.
     grid = torch.linspace(math.asinh(span[0]), math.asinh(span[1]), 1024).sinh()

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from ..converters.attention import HIDING, masked
 from ..errors import UnsupportedError
 from ..fx.constants import Constants
-from ..fx.nodes import arguments, aten, example, first_input, float_reason, is_float, operator_of
+from ..fx.nodes import arguments, aten, example, first_input, float_reason, is_float, operator_of, retarget
 from ..fx.tracing import Expansion
 from ..partitioner.options import KeepOnCpu
 
@@ -36,6 +36,14 @@ def broadcast_instead_of_expanding(module: GraphModule, keep: KeepOnCpu) -> None
             others = [example(other).shape for other in user.all_input_nodes if other is not node and is_float(other)]
             if _family(user) in _BROADCASTING and others == [example(node).shape]:
                 user.replace_input_with(node, first_input(node))
+
+
+def merge_reciprocal_roots(module: GraphModule, keep: KeepOnCpu) -> None:
+    """Before: reciprocal(sqrt(x)).  After: rsqrt(x)."""
+    for node in _nodes(module, keep, aten.reciprocal):
+        if _family(root := first_input(node)) is aten.sqrt and not keep.reason(root):
+            node.args = root.args
+            retarget(node, aten.rsqrt.default)
 
 
 def bound_masks(module: GraphModule, constants: Constants, keep: KeepOnCpu) -> None:

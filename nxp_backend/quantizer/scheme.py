@@ -10,13 +10,12 @@ from ..converters.driver import converter_of, rule_of, weights_of
 from ..converters.registry import Kind
 from ..fx.constants import Constants
 from ..fx.functional import stores
-from ..fx.nodes import arguments, aten, derive, example, first_input, is_float, is_getitem, remember
+from ..fx.nodes import arguments, aten, derive, example, first_input, float_reason, is_float, is_getitem, remember
 from ..groups import Groups
 from ..ir import Quantization
 from ..targets import Target
 from ..targets.limits import SAME_QUANTIZATION
 from ..targets.neutron import ZERO_POINTS_OF_ZERO
-from .normalize import float_reason
 
 
 @dataclass(eq=False)
