@@ -111,6 +111,7 @@ class _RandomGraph:
     def window(self, size: int) -> Window:
         pick = self.random.choice
         w = Window(pick([1, 2, 3, 3, 5]), pick([1, 1, 1, 2, 2, 4]), pick([1, 1, 1, 2]))
+        w = Window(pick([4, 4, 5, 7]), 4) if size % 4 == 0 and self.random.random() < 0.1 else w
         w = pick([w, w.same(size), w.padded(w.span // 2, w.span // 2)])
         return w if w.outputs(size) > 0 else Window(1)
 
@@ -194,6 +195,8 @@ class _RandomGraph:
     def add_pool(self, x: Tensor) -> Tensor | None:
         if x.rank != 4:
             return None
+        if self.random.random() < 0.2:
+            return self.b.windowed(Op.MAX_POOL_2D, x, windows=[Window(5, 1, 1, 2, 2)] * 2)
         windows = [w if w.dilation == 1 else Window(1) for w in map(self.window, x.shape[1:3])]
         return self.b.windowed(self.random.choice([Op.MAX_POOL_2D, Op.AVERAGE_POOL_2D]), x, windows=windows)
 

@@ -49,6 +49,8 @@ TUNING = (
     Stage(
         [
             convolutions.fold_dilation,
+            convolutions.fold_wide_stride,
+            convolutions.fold_tall_stride,
             convolutions.carry_through_depthwise,
             convolutions.separate_max_pool,
             layout.merge_reshapes,

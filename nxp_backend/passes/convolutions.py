@@ -30,6 +30,38 @@ def fold_dilation(b: Editor, conv: Node) -> Replacement:
     return b.reshape(b.like_windowed(conv, rows, upright, *bias, windows=windows), conv.output.shape)
 
 
+@rewrite(Op.CONV_2D)
+def fold_wide_stride(b: Editor, conv: Node) -> Replacement:
+    """Before: x -> CONV_2D that steps s pixels along a row.  After: x with s pixels as one -> CONV_2D that steps 1."""
+    _, weights, *bias = conv.inputs
+    x, (vertical, w) = unpadded(b, conv)
+    batch, height, width, channels = x.shape
+    if w.stride <= NATIVE_STRIDE or w.dilation > 1 or w.kernel < w.stride or width % w.stride:
+        return None
+    # Zeros round the padding and the kernel up to whole strides.
+    lead = -w.before % w.stride
+    taps = np.pad(weights.values, [(0, 0), (0, 0), (lead, -(lead + w.kernel) % w.stride), (0, 0)])
+    deep = b.constant(taps.reshape(*taps.shape[:2], -1, w.stride * channels), weights.q)
+    patches = b.reshape(x, (batch, height, width // w.stride, w.stride * channels))
+    kernel, before = deep.shape[2], (w.before + lead) // w.stride
+    after = conv.output.shape[2] - 1 + kernel - before - patches.shape[2]
+    if after < 0:
+        return None
+    return b.like_windowed(conv, patches, deep, *bias, windows=[vertical, Window(kernel, 1, 1, before, after)])
+
+
+@rewrite(Op.CONV_2D)
+def fold_tall_stride(b: Editor, conv: Node) -> Replacement:
+    """Before: x -> CONV_2D whose rows of patches do not overlap.  After: each such row as an image of a batch."""
+    x, (w, horizontal) = unpadded(b, conv)
+    batch, height, *row = x.shape
+    if not b.target.uses_vela or w.stride <= NATIVE_STRIDE or w != Window(w.stride, w.stride) or height % w.stride:
+        return None
+    strips = b.reshape(x, (batch * height // w.stride, w.stride, *row))
+    patches = b.like_windowed(conv, strips, *conv.inputs[1:], windows=[Window(w.kernel), horizontal])
+    return b.reshape(patches, conv.output.shape)
+
+
 @rewrite(Op.CONCATENATION)
 def carry_through_depthwise(b: Editor, node: Node) -> Replacement:
     """Before: CONV_2D -> x, and (x, DEPTHWISE(x)) -> CONCATENATION, for which x must be copied.
@@ -81,6 +113,6 @@ def hide_pad_from_vela(b: Editor, conv: Node) -> Replacement:
     if not b.target.uses_vela or max(conv["stride"]) <= NATIVE_STRIDE or x is conv.inputs[0]:
         return None
     batch, height, width, channels = x.shape
-    pads = (0, 0), (rows.before, rows.after), (0, 0), (columns.before * channels, columns.after * channels)
-    padded = b.pad(b.reshape(x, (batch, height, 1, width * channels)), pads)
+    pads = (0, 0), (0, 0), (rows.before, rows.after), (columns.before * channels, columns.after * channels)
+    padded = b.pad(b.reshape(x, (batch, 1, height, width * channels)), pads)
     return b.like(conv, b.reshape(padded, conv.inputs[0].shape), *conv.inputs[1:])

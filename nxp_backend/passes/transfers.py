@@ -34,6 +34,8 @@ def read_in_bursts(b: Editor, conv: Node) -> Replacement:
     image, (_, horizontal) = unpadded(b, conv)
     if not b.is_input(image) or not _is_narrow(image):
         return None
+    if image.shape[3] == horizontal.stride == 1:  # one byte for each output pixel: the arithmetic takes longer
+        return None
     _, height, width, _ = conv.output.shape
     if _pixels_at_once(conv, image, horizontal) and 2 * height * width * _BRICK <= _NPU_BYTES:
         return _band(b, [conv], range(height))

@@ -33,6 +33,14 @@ def pyramid(b, x):
     return b.conv(b.windowed(Op.MAX_POOL_2D, b.conv(x, 64), windows=[centred(5)] * 2), 16)
 
 
+def patches(b, x):
+    return b.conv(b.conv(x, 32, Window(4, 4)), 16)
+
+
+def frames(b, x):
+    return b.conv(x, 16, Window(1), Window(40, 16))
+
+
 def dilated(b, x):
     return b.unary(Op.TANH, b.conv(x, 64, Window(1), Window(3, 1, 8)))
 
@@ -45,6 +53,8 @@ def dilated(b, x):
         (narrow_output, (1, 96, 96, 8), 1.3),
         (ghost, (1, 56, 56, 8), 1.3),
         (pyramid, (1, 12, 12, 16), 1.3),
+        (patches, (1, 32, 32, 3), 2),
+        (frames, (1, 1, 1024, 1), 2),
         (dilated, (1, 1, 32, 64), 1.25),
     ],
 )
@@ -61,7 +71,7 @@ def test_vela_finds_it_faster(build, shape, speedup, tmp_path):
 
 
 @pytest.mark.parametrize("window", [centred(3), centred(3, 2), Window(3, 2), centred(7, 2), Window(6, 2, 1, 2, 2)])
-@pytest.mark.parametrize("shape", [(1, 56, 56, 3), (1, 57, 50, 3), (1, 97, 96, 1), (1, 47, 48, 4)])
+@pytest.mark.parametrize("shape", [(1, 56, 56, 3), (1, 57, 50, 3), (1, 97, 96, 2), (1, 47, 48, 4)])
 def test_narrow_images_are_read_as_words(shape, window):
     b, x = start(shape)
     after = tuned(b, b.conv(x, 8, window))
@@ -100,10 +110,10 @@ def test_a_dilation_that_divides_the_sequence_becomes_its_rows(length, dilation,
     assert [max(node["dilation"]) for node in after.nodes if node.op is Op.CONV_2D] == [left]
 
 
-@pytest.mark.parametrize("size", [32, 96])
-def test_vela_takes_a_padded_convolution_of_a_wide_stride(size, tmp_path):
-    b, x = start((1, size, size, 3))
-    y = b.conv(x, 8, Window(11, 4, 1, 2, 2))
+@pytest.mark.parametrize("shape", [(32, 32), (96, 96), (32, 1), (1, 32)])
+def test_vela_takes_a_padded_convolution_of_a_wide_stride(shape, tmp_path):
+    b, x = start((1, *shape, 3))
+    y = b.conv(x, 8, *(Window(11, 4, 1, 2, 2) if size > 1 else Window(1) for size in shape))
     graph = rewritten(b, y, target="imx93", by=lambda graph, target: tune(optimize(graph, target), target))
     (tmp_path / "model.tflite").write_bytes(write(graph))
     assert vela(tmp_path / "model.tflite")["cpu_operators"] == 0
