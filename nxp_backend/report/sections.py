@@ -122,7 +122,7 @@ def _memory(report: Report) -> Parts:
     ]
     if report.partitions:
         peak = max((partition.peak for partition in report.partitions), key=lambda layer: layer.live_bytes)
-        yield f"The most is live at {peak}: {peak.live_bytes:,} bytes. A vendor's compiler plans its own arena."
+        yield f"Live tensors peak at {peak.live_bytes:,} bytes, in {peak}. A vendor's compiler plans its own arena."
         yield Table(["RAM", ">Bytes", "~"], rows)
         yield Table(["Flash", ">Bytes", "~"], stored)
 

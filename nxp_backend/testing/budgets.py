@@ -49,7 +49,7 @@ def assert_sram_within(model: Model, budget: int | None = None) -> None:
         raise ValidationError(
             f"The model needs {ram.total_bytes:,} bytes of SRAM, {ram.total_bytes - budget:,} more than {budget:,}: "
             f"{ram.total_bytes - buffers:,} for the arena and {buffers:,} for ExecuTorch's buffers. "
-            f"The most is live at:{_largest(report, lambda layer: layer.live_bytes, 'bytes')}"
+            f"Live tensors peak in:{_largest(report, lambda layer: layer.live_bytes, 'bytes')}"
         )
 
 
