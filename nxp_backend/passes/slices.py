@@ -104,7 +104,10 @@ def slice_before_transposing(b: Editor, node: Node) -> Replacement:
 
 @rewrite(Op.CONCATENATION)
 def flatten_concatenations(b: Editor, node: Node) -> Replacement:
-    """Before: ((a, b) -> CONCATENATION, c) -> CONCATENATION.  After: (a, b, c) -> CONCATENATION. One part is itself."""
+    """Before: ((a, b) -> CONCATENATION, c) -> CONCATENATION.  After: (a, b, c) -> CONCATENATION.
+
+    Empty parts go, and one part is its own concatenation.
+    """
     parts: list[Tensor] = []
     room = MAX_CONCATENATION_INPUTS - len(node.inputs)
     for part in node.inputs:
@@ -112,7 +115,7 @@ def flatten_concatenations(b: Editor, node: Node) -> Replacement:
         if inner and inner["axis"] == node["axis"] and len(inner.inputs) - 1 <= room:
             parts += inner.inputs
             room -= len(inner.inputs) - 1
-        else:
+        elif part.size or not node.output.size:
             parts.append(part)
     return b.concatenate(parts, node["axis"]) if len(parts) == 1 or tuple(parts) != node.inputs else None
 

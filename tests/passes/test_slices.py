@@ -60,7 +60,8 @@ def test_neighbouring_slices_join(cuts, expected):
 
 def test_moves_that_move_nothing_go():
     b, x = start((2, 3))
-    y = b.emit(Op.SLICE, b.emit(Op.CONCATENATION, x, axis=0), begin=(0, 0), size=(2, 3), step=(1, 1))
+    y = b.concatenate([b.values((0, 3), x.q), b.emit(Op.CONCATENATION, x, axis=0)], 0)
+    y = b.emit(Op.SLICE, y, begin=(0, 0), size=(2, 3), step=(1, 1))
     y = b.emit(Op.TRANSPOSE, b.emit(Op.PAD, y, pads=((0, 0), (0, 0)), value=0), perm=(0, 1))
     assert ops(rewritten(b, b.unary(Op.TANH, b.emit(Op.QUANTIZE, y)))) == "TANH"
 
