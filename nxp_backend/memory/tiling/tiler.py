@@ -1,6 +1,7 @@
 """Trades memory against work: picks the limit on live bytes, and checks the search's estimates on real layouts."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from itertools import groupby, islice
 
 from ...errors import UnsupportedError
 from ...ir import Graph
@@ -9,13 +10,14 @@ from ..layout import Layout
 from ..micro import tail_bytes
 from ..order import hoist_aliases
 from .search import Search, Tiling
-from .stage import multiply_adds
+from .stage import Cost, multiply_adds
 
-_EXTRA_WORK = 0.1  # the most that the smallest arena may cost, in multiply-adds and in file size
+_EXTRA = 0.1  # the most that the smallest arena may cost, in multiply-adds and in file size
 _SMALL_FILE = 56 * 1024  # a file may grow by this much in any case, or double if that is less
 _OPERATOR_FILE_BYTES = 112
-_FINALISTS = 4
-_EFFORT = 8000
+_WEIGHTS = (0.02, 0.5, 2, 20)  # how many times the limit it is worth in state, not to double the work
+_FINALISTS = 5  # tilings laid out for real
+_EFFORT = 8000  # of placement, for each operator
 
 
 def file_bytes(graph: Graph) -> int:
@@ -32,82 +34,71 @@ class Tiler:
         self._search = Search(untiled.graph, target, untiled.live)
         self._work = max(sum(map(multiply_adds, untiled.graph.nodes)), 1)
         self._tail = tail_bytes(untiled.graph)
-        size = file_bytes(untiled.graph)
-        self._file_limit = size + max(_EXTRA_WORK * size, min(size, _SMALL_FILE))
-        self._spare_operators = (self._file_limit - size) / _OPERATOR_FILE_BYTES
+        self._file = file_bytes(untiled.graph)
+        self._spare_file = max(_EXTRA * self._file, min(self._file, _SMALL_FILE))
+        self._layouts: dict[Cost, Layout | None] = {}
 
     def smallest(self, budget: int | None) -> Layout:
         """The smallest arena that costs little work and flash. Only a budget that this misses lifts those limits."""
         best = self._untiled
         for frugal in (True, False):
-            distinct = {t.cost: t for t in sorted(self._descend(frugal), key=lambda tiling: -tiling.limit)}
-            finalists = sorted(distinct.values(), key=lambda tiling: tiling.limit + tiling.cost.state)
-            for layout in self._realize(finalists[:_FINALISTS]):
-                if not (frugal and self._is_costly(layout.graph)):
-                    best = self._smaller(best, layout)
+            tilings = sorted(self._descend(frugal), key=lambda tiling: tiling.limit + tiling.cost.state)
+            distinct = (next(alike) for _, alike in groupby(tilings, key=lambda tiling: tiling.cost))
+            for layout in filter(None, map(self._realize, islice(distinct, _FINALISTS))):
+                promising = layout.bound + tail_bytes(layout.graph) < best.micro.needed
+                if promising and (not frugal or self._is_frugal(layout.graph)):
+                    best = min(best, layout, key=lambda candidate: candidate.micro.needed)
             if budget is None or best.micro.needed <= budget:
                 break
         return best
 
     def fastest(self, budget: int) -> Layout:
         """The least tiling that fits, or else the smallest arena."""
-        limit = min(budget - self._tail, self._untiled.bound - 1)
-        while tilings := self._tilings(limit):
-            fitting = [tiling for tiling in tilings if limit + tiling.cost.state + self._tail <= budget]
-            excess = 0
-            for layout in self._realize(sorted(fitting, key=lambda tiling: tiling.cost.multiply_adds)[:1]):
-                if (excess := layout.micro.needed - budget) <= 0:
-                    return layout
-            state = min(tiling.cost.state for tiling in tilings)
-            limit = min(limit - max(limit // 50, excess // 2, 16), budget - self._tail - state)
+        room = budget - self._tail
+        for weight in (_WEIGHTS[-1], _WEIGHTS[1]):
+            limit, attempts = min(room, self._untiled.bound - 1), 2
+            while attempts and (tiling := self._tiling(limit, weight)):
+                excess = 0
+                if limit + tiling.cost.state <= room and (layout := self._realize(tiling)):
+                    if (excess := layout.micro.needed - budget) <= 0:
+                        return layout
+                    attempts -= 1
+                limit = min(limit - max(limit // 100, excess, 16), room - tiling.cost.state)
         return self.smallest(budget)
 
-    def _tilings(self, limit: int) -> list[Tiling]:
-        """From the cheapest in state to the cheapest in multiply-adds."""
-        tilings = []
-        for weight in (0.02, 0.5, 2, 20):  # the share of the limit that doubling the work is worth
-            tiling = self._search.best(limit, weight * limit / self._work)
-            if tiling is None:
+    def _tiling(self, limit: int, weight: float) -> Tiling | None:
+        return self._search.best(limit, weight * limit / self._work)
+
+    def _cheapest(self, limit: int, frugal: bool) -> Tiling | None:
+        """The tiling with the least state, of those whose work is allowed."""
+        for weight in _WEIGHTS:
+            tiling = self._tiling(limit, weight)
+            if not tiling or (frugal and tiling.cost.operators * _OPERATOR_FILE_BYTES > self._spare_file):
                 break
-            tilings.append(tiling)
-            if not tiling.cost.multiply_adds:
-                break
-        return tilings
+            if tiling.cost.multiply_adds <= (_EXTRA if frugal else 1) * self._work:
+                return tiling
+        return None
 
     def _descend(self, frugal: bool) -> Iterator[Tiling]:
         """Lowers the limit in large steps while that pays, and then tries small steps around the best."""
-
-        def cheapest(limit: int) -> Tiling | None:
-            allowed = (t for t in self._tilings(limit) if self._is_allowed(t, frugal))
-            return next(allowed, None)
-
         limit = centre = total = self._untiled.bound
-        while (limit := int(limit * 0.8)) and (tiling := cheapest(limit)) and limit + tiling.cost.state < 1.1 * total:
+        while tiling := self._cheapest(limit := int(limit * 0.8), frugal):
+            if limit + tiling.cost.state > 1.1 * total:
+                break
             yield tiling
             total, centre = min((total, centre), (limit + tiling.cost.state, limit))
-        yield from filter(
-            None, (cheapest(int(centre * 0.97**step)) for step in range(-5 * (centre < total), 8) if step)
-        )
+        steps = range(1 if centre == self._untiled.bound else -8, 12)
+        yield from filter(None, (self._cheapest(int(centre * 0.98**step), frugal) for step in steps))
 
-    def _is_allowed(self, tiling: Tiling, frugal: bool) -> bool:
-        if not frugal:
-            return tiling.cost.multiply_adds <= self._work
-        return tiling.cost.multiply_adds <= _EXTRA_WORK * self._work and tiling.cost.operators <= self._spare_operators
-
-    def _is_costly(self, graph: Graph) -> bool:
+    def _is_frugal(self, graph: Graph) -> bool:
         work = sum(map(multiply_adds, graph.nodes))
-        return work > (1 + _EXTRA_WORK) * self._work or file_bytes(graph) > self._file_limit
+        return work <= (1 + _EXTRA) * self._work and file_bytes(graph) <= self._file + self._spare_file
 
-    def _realize(self, tilings: Iterable[Tiling]) -> Iterator[Layout]:
-        for tiling in tilings:
+    def _realize(self, tiling: Tiling) -> Layout | None:
+        if tiling.cost not in self._layouts:
             try:
                 graph, halos = self._search.apply(tiling)
-                yield Layout(hoist_aliases(graph, halos), self._target, halos, _EFFORT)
-            except UnsupportedError:  # a limit of the target that only some band sizes break
-                continue
-
-    @staticmethod
-    def _smaller(best: Layout, layout: Layout) -> Layout:
-        if layout.bound + tail_bytes(layout.graph) >= best.micro.needed:
-            return best
-        return min(best, layout, key=lambda candidate: candidate.micro.needed)
+                self._layouts[tiling.cost] = Layout(hoist_aliases(graph, halos), self._target, halos, _EFFORT)
+            except UnsupportedError:  # a limit of the target that only some sizes of band break
+                self._layouts[tiling.cost] = None
+        return self._layouts[tiling.cost]
