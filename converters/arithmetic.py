@@ -42,38 +42,45 @@ def _require_no_alpha(alpha: float) -> None:
 
 @converter(aten.add.Tensor, aten.add.Scalar, rule=_BINARY)
 def add(b: Lowering, x: Operand, y: Operand, alpha: float) -> Value:
+    """ADD."""
     _require_no_alpha(alpha)
     return binary(b, Op.ADD, x, y)
 
 
 @converter(aten.sub.Tensor, aten.sub.Scalar, rule=_BINARY)
 def sub(b: Lowering, x: Operand, y: Operand, alpha: float) -> Value:
+    """SUB."""
     _require_no_alpha(alpha)
     return binary(b, Op.SUB, x, y)
 
 
 @converter(aten.mul.Tensor, aten.mul.Scalar, rule=_BINARY)
 def mul(b: Lowering, x: Operand, y: Operand) -> Value:
+    """MUL."""
     return binary(b, Op.MUL, x, y)
 
 
 @converter(aten.neg.default, rule=Rule(takes_activation=True))
 def neg(b: Lowering, x: Value) -> Value:
+    """MUL by -1."""
     return binary(b, Op.MUL, x, -1.0)
 
 
 @converter(aten.maximum.default, rule=_EXTREME)
 def maximum(b: Lowering, x: Operand, y: Operand) -> Value:
+    """MAXIMUM."""
     return binary(b, Op.MAXIMUM, b.value(x, b.wanted), b.value(y, b.wanted))
 
 
 @converter(aten.minimum.default, rule=_EXTREME)
 def minimum(b: Lowering, x: Operand, y: Operand) -> Value:
+    """MINIMUM."""
     return binary(b, Op.MINIMUM, b.value(x, b.wanted), b.value(y, b.wanted))
 
 
 @converter(aten.prelu.default, rule=Rule(operands=(0, 1)))
 def prelu(b: Lowering, x: Value, slopes: Operand) -> Value:
+    """PRELU, with constant slopes."""
     alpha = b.value(slopes)
     if not alpha.tensor.is_constant:
         raise UnsupportedError("its slopes depend on the model's inputs")

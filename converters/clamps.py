@@ -17,7 +17,10 @@ _CLAMP = Rule(Kind.CLAMPS)
 
 @converter(aten.clamp.default, aten.hardtanh.default, aten.clamp_min.default, aten.relu.default, rule=_CLAMP)
 def clamp(b: Lowering, x: Value, low: float | None = 0, high: float | None = None) -> Value:
-    """Rounding keeps order, so clamping the integers is the same as quantizing the clamped values."""
+    """The activation of the operator before, or RELU, RELU6, MAXIMUM and MINIMUM.
+
+    Rounding keeps order, so clamping the integers is the same as quantizing the clamped values.
+    """
     bounds = (-math.inf if low is None else low, math.inf if high is None else high)
     wanted = b.wanted
     steps = tuple(wanted.quantize(bounds))
@@ -51,11 +54,13 @@ def _fused(b: Lowering, x: Tensor, activation: Activation) -> Tensor | None:
 
 @converter(aten.relu6.default, rule=_CLAMP)
 def relu6(b: Lowering, x: Value) -> Value:
+    """As `clamp`."""
     return clamp(b, x, 0, 6)
 
 
 @converter(aten.clamp_max.default, rule=_CLAMP)
 def clamp_max(b: Lowering, x: Value, high: float) -> Value:
+    """As `clamp`."""
     return clamp(b, x, None, high)
 
 

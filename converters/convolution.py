@@ -41,6 +41,7 @@ def as_2d(windows: Sequence[Window]) -> list[Window]:
 def conv(
     b: Lowering, x: Value, weight: Constant, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Value:
+    """CONV_2D or DEPTHWISE_CONV_2D; other group counts are slices of the channels."""
     weights = _channels_last(Weights.of(weight, bias))
     windows = as_2d(sliding_windows(weight.shape[2:], stride, padding, dilation))
     return b.on_images(x, weight.rank - 2, lambda image: convolve(b, image, weights, windows, b.wanted, groups))
@@ -50,6 +51,7 @@ def conv(
 def conv_transpose(
     b: Lowering, x: Value, weight: Constant, bias: Any, stride: Any, padding: Any, _: Any, groups: int, dilation: Any
 ) -> Value:
+    """TRANSPOSE_CONV."""
     if groups != 1 or set(per_axis(dilation, 1)) != {1}:
         raise UnsupportedError(f"TRANSPOSE_CONV has no groups or dilation, and this has {groups} and {dilation}")
     if not isinstance(weight, Constant):
@@ -63,6 +65,7 @@ def conv_transpose(
 
 @converter(aten.convolution.default, rule=_rule(False))
 def convolution(b: Lowering, *arguments: Any) -> Value:
+    """As `conv2d` or `conv_transpose2d`."""
     x, weight, bias, stride, padding, dilation, transposed, output_padding, groups = arguments
     if transposed:
         return conv_transpose(b, x, weight, bias, stride, padding, output_padding, groups, dilation)

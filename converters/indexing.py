@@ -25,6 +25,7 @@ _LARGEST_SELECTION_MATRIX = 1 << 18
 
 @converter(aten.index_select.default, rule=_GATHERS)
 def index_select(b: Lowering, source: Operand, dim: int, index: Value | Constant) -> Value:
+    """With constant indices, slices or a matrix of ones; with others, GATHER."""
     if (isinstance(source, Value) and source.tensor.quantization is None) or b.goal is None:
         raise UnsupportedError("it works on integers, not on float32")
     x = b.value(source, b.wanted)
@@ -37,11 +38,13 @@ def index_select(b: Lowering, source: Operand, dim: int, index: Value | Constant
 
 @converter(aten.embedding.default, rule=_GATHERS)
 def embedding(b: Lowering, table: Operand, indices: Value | Constant, *_: Any) -> Value:
+    """GATHER."""
     return b.view(index_select(b, table, 0, indices), b.shape)
 
 
 @converter(aten.index.Tensor, rule=_GATHERS)
 def index_one_axis(b: Lowering, x: Operand, indices: Sequence[Value | Constant | None]) -> Value:
+    """With one constant index, as `index_select`."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     axis, index = given.popitem()
     if given or not isinstance(index, Constant) or index.real.dtype.kind != "i" or not isinstance(x, Value):

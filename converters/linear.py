@@ -23,6 +23,7 @@ def _rule(name: str, operand: int = 0) -> Rule:
 
 @converter(aten.linear.default, rule=_rule("weight"))
 def linear(b: Lowering, x: Value, weight: Constant, bias: Constant | None) -> Value:
+    """FULLY_CONNECTED, or CONV_2D over more than 8 rows."""
     if weight.rank != 2 or not isinstance(x, Value):
         raise UnsupportedError("it is not an activation times a matrix")
     if bias is not None and math.prod(bias.shape[:-1]) != 1:
@@ -33,11 +34,13 @@ def linear(b: Lowering, x: Value, weight: Constant, bias: Constant | None) -> Va
 
 @converter(aten.mm.default, rule=_rule("mat2"))
 def mm(b: Lowering, x: Value, weight: Any, bias: Constant | None = None) -> Value:
+    """With a constant second matrix, as `linear`."""
     return linear(b, x, weight.transposed(1, 0) if isinstance(weight, Constant) else weight, bias)
 
 
 @converter(aten.addmm.default, rule=_rule("mat2", operand=1))
 def addmm(b: Lowering, bias: Constant, x: Value, weight: Any, beta: float, alpha: float) -> Value:
+    """With a constant matrix and bias, as `linear`."""
     if (beta, alpha) != (1, 1):
         raise UnsupportedError(f"it has beta {beta} and alpha {alpha}, not 1")
     return mm(b, x, weight, bias)

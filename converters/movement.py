@@ -28,16 +28,19 @@ def _with_copies(*names: str) -> list[Any]:
     rule=RENAMES,
 )
 def reshape(b: Lowering, x: Value, *_: Any) -> Value:
+    """RESHAPE."""
     return b.view(x, b.shape)
 
 
 @converter(*_with_copies("permute"), rule=MOVES)
 def permute(b: Lowering, x: Value, dims: Sequence[int]) -> Value:
+    """Nothing, until a reader needs the data in another order: then TRANSPOSE."""
     return x.permuted(tuple(dim % x.rank for dim in dims))
 
 
 @converter(*_with_copies("transpose.int", "t"), rule=MOVES)
 def transpose(b: Lowering, x: Value, first: int = 0, second: int = -1) -> Value:
+    """As `permute`."""
     dims = list(range(x.rank))
     if dims:
         dims[first], dims[second] = dims[second], dims[first]
@@ -46,28 +49,33 @@ def transpose(b: Lowering, x: Value, first: int = 0, second: int = -1) -> Value:
 
 @converter(*_with_copies("slice.Tensor"), rule=MOVES)
 def slice_(b: Lowering, x: Value, dim: int, start: int | None, end: int | None, step: int = 1) -> Value:
+    """SLICE or STRIDED_SLICE."""
     taken = range(x.shape[dim])[start:end:step]
     return x.holding(b.narrow(x.tensor, x.position(dim), taken.start, len(taken), step))
 
 
 @converter(*_with_copies("select.int"), rule=MOVES)
 def select(b: Lowering, x: Value, dim: int, index: int) -> Value:
+    """SLICE."""
     return b.view(slice_(b, x, dim, index, index + 1 or None), b.shape)
 
 
 @converter(*_with_copies("split_with_sizes"), rule=MOVES)
 def split(b: Lowering, x: Value, sizes: Sequence[int], dim: int) -> list[Value | None]:
+    """SLICE."""
     ends = list(accumulate(sizes))
     return [slice_(b, x, dim, end - size, end) if size else None for size, end in zip(sizes, ends)]
 
 
 @converter(*_with_copies("split.Tensor"), rule=MOVES)
 def split_evenly(b: Lowering, x: Value, size: int, dim: int) -> list[Value]:
+    """SLICE."""
     return [slice_(b, x, dim, start, start + size) for start in range(0, x.shape[dim], size)]
 
 
 @converter(*_with_copies("expand"), rule=MOVES)
 def expand(b: Lowering, x: Value, *_: Any) -> Value:
+    """Nothing before an operator that broadcasts, or else CONCATENATION."""
     return b.expand(x, b.shape)
 
 
@@ -85,5 +93,6 @@ def stack(parts: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
 
 @converter(aten.cat.default, rule=MOVES)
 def cat(b: Lowering, parts: Sequence[Operand], dim: int) -> Value:
+    """CONCATENATION."""
     tensors, order = b.aligned([b.value(part, b.wanted) for part in parts])
     return Value(b.concatenate(tensors, order.index(dim % len(order))), order)

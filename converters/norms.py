@@ -30,6 +30,7 @@ def batch_norm(
     eps: float,
     *__: Any,
 ) -> Value:
+    """Folded into the layer before, or else DEPTHWISE_CONV_2D."""
     if training or not all(isinstance(given, Constant | None) for given in (weight, bias, mean, variance)):
         raise UnsupportedError("its statistics or parameters depend on the model's inputs")
     gain = (weight.real if weight else 1) / np.sqrt(variance.real.astype(np.float64) + eps)
@@ -39,13 +40,14 @@ def batch_norm(
 
 @converter(aten._native_batch_norm_legit_no_training.default)
 def batch_norm_with_statistics(b: Lowering, *arguments: Any) -> tuple[Value, None, None]:
+    """As `batch_norm`."""
     *tensors, momentum, eps = arguments
     x, weight, bias, mean, variance = tensors
     return batch_norm(b, x, weight, bias, mean, variance, False, momentum, eps), None, None
 
 
 def affine(x: Tensor, axis: int, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    """`x * weight + bias` along one axis: as a batch norm, which is one operator and rounds neither."""
+    """`x * weight + bias` along one axis: as a depthwise convolution, which is one operator and rounds neither."""
     given = [parameter for parameter in (weight, bias) if parameter is not None]
     if not given:
         return x
@@ -53,12 +55,12 @@ def affine(x: Tensor, axis: int, weight: Tensor | None, bias: Tensor | None) -> 
         shape = (-1, *[1] * (x.dim() - 1 - axis % x.dim()))
         x = x if weight is None else x * weight.reshape(shape)
         return x if bias is None else x + bias.reshape(shape)
-    if x.dim() == 1:
-        return affine(x.unsqueeze(0), 1, weight, bias).squeeze(0)
-    mean, variance = torch.zeros(x.shape[axis]), torch.ones(x.shape[axis])
-    return torch.batch_norm(x.transpose(axis, 1), weight, bias, mean, variance, False, 0.0, 0.0, False).transpose(
-        axis, 1
-    )
+    size = x.shape[axis]
+    moved = x.movedim(axis, 0).unsqueeze(0) if x.dim() < 4 else x.movedim(axis, 1)
+    image = moved.flatten(3) if moved.dim() > 3 else moved.reshape(1, size, 1, -1)
+    kernel = (torch.ones(size) if weight is None else weight).reshape(size, 1, 1, 1)
+    y = F.conv2d(image, kernel, bias, groups=size).reshape(moved.shape)
+    return y.squeeze(0).movedim(0, axis) if x.dim() < 4 else y.movedim(1, axis)
 
 
 # The mean over each set of values that is normalized together, plus a number, shaped to broadcast against the values.

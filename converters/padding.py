@@ -23,7 +23,7 @@ def _by_axis(amounts: Sequence[int]) -> dict[int, Pair]:
 
 @converter(aten.constant_pad_nd.default, rule=MOVES)
 def constant_pad(b: Lowering, x: Value, amounts: Sequence[int], value: float) -> Value:
-    """A negative amount crops."""
+    """PAD or PADV2, after SLICE for negative amounts."""
     x, pads = b.value(x, b.wanted), [(0, 0)] * x.rank
     for axis, (before, after) in _by_axis(amounts).items():
         size = x.shape[axis] + min(before, 0) + min(after, 0)
@@ -36,6 +36,7 @@ def constant_pad(b: Lowering, x: Value, amounts: Sequence[int], value: float) ->
 
 @converter(aten.reflection_pad1d.default, aten.reflection_pad2d.default, rule=MOVES)
 def reflect(b: Lowering, x: Value, amounts: Sequence[int]) -> Value:
+    """MIRROR_PAD."""
     if min(amounts) < 0:
         raise UnsupportedError(f"MIRROR_PAD cannot crop, and this has {list(amounts)}")
     pads = tuple(_by_axis(amounts).get(axis - x.rank, (0, 0)) for axis in x.order)

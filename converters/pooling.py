@@ -40,16 +40,19 @@ def _max_pool(
 
 @converter(aten.max_pool1d.default, rule=SELECTS)
 def max_pool1d(b: Lowering, *arguments: Any) -> Value:
+    """MAX_POOL_2D."""
     return _max_pool(b, 1, *arguments)
 
 
 @converter(aten.max_pool2d.default, rule=SELECTS)
 def max_pool2d(b: Lowering, *arguments: Any) -> Value:
+    """MAX_POOL_2D."""
     return _max_pool(b, 2, *arguments)
 
 
 @converter(aten.max_pool2d_with_indices.default, rule=SELECTS)
 def max_pool2d_with_indices(b: Lowering, *arguments: Any) -> tuple[Value, None]:
+    """MAX_POOL_2D, without indices."""
     return max_pool2d(b, *arguments), None
 
 
@@ -105,6 +108,7 @@ def _require_no_finer_scale(b: Lowering, x: Tensor) -> None:
 
 @converter(aten.avg_pool1d.default, rule=SELECTS)
 def avg_pool1d(b: Lowering, *arguments: Any) -> Value:
+    """AVERAGE_POOL_2D, or DEPTHWISE_CONV_2D with weights of one."""
     return _average_pool(b, 1, *arguments)
 
 
@@ -114,6 +118,7 @@ def avg_pool1d(b: Lowering, *arguments: Any) -> Value:
     special_rule=lambda node: COMPUTES if arguments(node)["divisor_override"] else None,
 )
 def avg_pool2d(b: Lowering, *arguments: Any) -> Value:
+    """AVERAGE_POOL_2D, or DEPTHWISE_CONV_2D with weights of one."""
     return _average_pool(b, 2, *arguments)
 
 
@@ -121,6 +126,7 @@ def avg_pool2d(b: Lowering, *arguments: Any) -> Value:
     aten.adaptive_avg_pool1d.default, aten.adaptive_avg_pool2d.default, aten._adaptive_avg_pool2d.default, rule=SELECTS
 )
 def adaptive_avg_pool(b: Lowering, x: Value, size: Sequence[int]) -> Value:
+    """With even windows, as `avg_pool2d`."""
     spatial = len(size)
     old, new = x.shape[-spatial:], b.shape[-spatial:]
     if any(have % want for have, want in zip(old, new)):

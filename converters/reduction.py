@@ -23,7 +23,8 @@ _MOST_ONES = 16384
 
 
 def reduced_axes(rank: int, dims: Dims) -> list[int]:
-    dims = [dims] if isinstance(dims, int) else dims or range(rank)
+    """All of them, unless `dims` names some. The overloads without that argument have a dtype in its place."""
+    dims = [dims] if isinstance(dims, int) else dims if dims and isinstance(dims, Sequence) else range(rank)
     return sorted(dim % rank for dim in dims) if rank else []
 
 
@@ -80,37 +81,36 @@ def _lowered(b: Lowering, x: Value, dims: Dims, reduce: Callable[[list[int]], Va
 
 def _like_pooling(node: Node) -> Rule | None:
     is_image = example(first_input(node)).dim() == 4
-    return SELECTS if is_image and reduced_axes(4, arguments(node)["dim"]) == [2, 3] else None
+    return SELECTS if is_image and reduced_axes(4, arguments(node).get("dim")) == [2, 3] else None
 
 
-@converter(aten.mean.dim, special_rule=_like_pooling)
+@converter(aten.mean.dim, aten.mean.default, special_rule=_like_pooling)
 def mean(b: Lowering, x: Value, dims: Dims, *_: Any) -> Value:
+    """AVERAGE_POOL_2D, MEAN, or a layer with weights of one."""
     return _lowered(b, x, dims, lambda axes: _scaled_sum(b, x, axes, Op.MEAN))
 
 
-@converter(aten.sum.dim_IntList)
+@converter(aten.sum.dim_IntList, aten.sum.default)
 def sum_(b: Lowering, x: Value, dims: Dims, *_: Any) -> Value:
+    """SUM, or a layer with weights of one."""
     return _lowered(b, x, dims, lambda axes: _scaled_sum(b, x, axes, Op.SUM))
 
 
-@converter(aten.amax.default, rule=SELECTS)
-def amax(b: Lowering, x: Value, dims: Dims, *_: Any) -> Value:
+@converter(aten.amax.default, aten.max.default, rule=SELECTS)
+def amax(b: Lowering, x: Value, dims: Dims = None, *_: Any) -> Value:
+    """REDUCE_MAX."""
     return _lowered(b, x, dims, lambda axes: _reduce(b, Op.REDUCE_MAX, x, axes))
 
 
-@converter(aten.amin.default, rule=SELECTS)
-def amin(b: Lowering, x: Value, dims: Dims, *_: Any) -> Value:
+@converter(aten.amin.default, aten.min.default, rule=SELECTS)
+def amin(b: Lowering, x: Value, dims: Dims = None, *_: Any) -> Value:
+    """REDUCE_MIN."""
     return _lowered(b, x, dims, lambda axes: _reduce(b, Op.REDUCE_MIN, x, axes))
-
-
-for _op, _lower in {aten.mean: mean, aten.sum: sum_, aten.max: amax, aten.min: amin}.items():
-    converter(_op.default, rule=SELECTS if _lower in (amax, amin) else Rule())(
-        lambda b, x, *_, lower=_lower: lower(b, x, None)
-    )
 
 
 @converter(aten.argmax.default, rule=Rule(indexes=True))
 def argmax(b: Lowering, x: Value, dim: int | None, _: bool) -> Value:
+    """ARG_MAX. Of values that round to the same step, the first wins."""
     if x.tensor.quantization is None:
         raise UnsupportedError("it works on integers, not on float32")
     if dim is None or not x.rank:

@@ -42,11 +42,13 @@ def _resize(b: Lowering, op: Op, x: Value, factors: Factors, **flags: bool) -> V
 
 @converter(aten.upsample_nearest1d.vec, aten.upsample_nearest2d.vec, rule=SELECTS)
 def nearest(b: Lowering, x: Value, _: Any, factors: Factors) -> Value:
+    """RESIZE_NEAREST_NEIGHBOR."""
     return _resize(b, Op.RESIZE_NEAREST_NEIGHBOR, x, factors, align_corners=False, half_pixel_centers=False)
 
 
 @converter(aten.upsample_bilinear2d.vec, rule=SELECTS)
 def bilinear(b: Lowering, x: Value, _: Any, align_corners: bool, factors: Factors) -> Value:
+    """RESIZE_BILINEAR."""
     flags = {"align_corners": align_corners, "half_pixel_centers": not align_corners}
     return _resize(b, Op.RESIZE_BILINEAR, x, factors, **flags)
 

@@ -15,6 +15,7 @@ from .values import Value
 
 @converter(aten.softmax.int, aten._softmax.default, rule=Rule(fixed_output=UNIT_INTERVAL))
 def softmax(b: Lowering, x: Value, dim: int, _: Any) -> Value:
+    """SOFTMAX, in parts if there are too many rows."""
     if not x.rank:
         raise UnsupportedError("its input is a scalar")
     if b.wanted.scale < UNIT_INTERVAL.scale / 2:

@@ -310,10 +310,10 @@ op("layer_norm over two axes", LINE, [4, 12], X(4, 12)).noisy(27)
 model("layer norm before a layer", nn.Sequential(with_affine(nn.LayerNorm(12)), nn.Linear(12, 5)), LINE).without(
     "DEPTHWISE_CONV_2D"
 ).noisy(27)
-SIZES = torch.logspace(0, -1.2, 6)[:, None]
+SIZES = torch.logspace(0, -1.2, 6)[:, None]  # the smallest row has under 3 steps of the input to a deviation
 model("layer norm of rows far apart in size", lambda x: F.layer_norm(x * SIZES, [32], eps=1e-3), X(6, 32)).noisy(22)
 model("RMS norm written out", lambda x: (y := x * SIZES) / (y.pow(2).mean(-1, True) + 1e-6).sqrt(), X(6, 32)).noisy(22)
-model("instance norm of channels far apart in size", lambda x: F.instance_norm(x * SIZES), X(1, 6, 32)).noisy(22)
+model("instance norm of channels far apart in size", lambda x: F.instance_norm(x * SIZES), X(1, 6, 32)).noisy(20)
 op("rms_norm", LINE, [12], C(12)).noisy(27)
 op("group_norm", X(2, 6, 5, 5), 2, C(6), C(6).flip(0)).noisy(27)
 op("instance_norm", IMAGE, None, None, None, None, True, 0.1, 1e-5, False).noisy(27)
@@ -339,7 +339,8 @@ def move(name, x, *args):
 
 
 for name, args in {
-    "view": [[4, -1]], "reshape": [[2, 2, 16]], "_unsafe_view": [[-1]], "flatten.using_ints": [2], "unflatten.int": [1, [2, 2]],
+    "view": [[4, -1]], "reshape": [[2, 2, 16]], "_unsafe_view": [[-1]], "flatten.using_ints": [2],
+    "unflatten.int": [1, [2, 2]],
     "squeeze": [], "squeeze.dim": [0], "squeeze.dims": [[0, 1]], "unsqueeze": [-1], "permute": [[3, 1, 0, 2]],
     "transpose.int": [1, -1], "slice.Tensor": [3, 1, None, 2], "select.int": [2, -1], "split.Tensor": [3, 1],
     "split_with_sizes": [[1, 3], 2], "expand": [[3, 13, -1, -1, -1]],

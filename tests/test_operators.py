@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils import _pytree as pytree
 
@@ -13,8 +14,18 @@ from benchmarks.judge import IMX93 as VELA_OPTIONS
 from nxp_backend.converters.registry import CONVERTERS, DECOMPOSITIONS
 from nxp_backend.tflite import without_plans
 
-from .harness import assert_close, assert_equals_micro, assert_whole, export_script, float_results, operators
+from .harness import (
+    Function,
+    assert_close,
+    assert_equals_micro,
+    assert_whole,
+    compile_fast,
+    export_script,
+    float_results,
+    operators,
+)
 from .operator_cases import CASES, EVERYWHERE, X
+from .support_page import PAGE, page
 
 
 class Model(nn.Module):
@@ -91,3 +102,24 @@ def test_every_registered_operator_has_a_case():
     named = {name.split()[0] for name in CASES}
     registered = {str(op).removeprefix("aten.").removesuffix(".default") for op in (*CONVERTERS, *DECOMPOSITIONS)}
     assert registered - named == set()
+
+
+def test_the_support_page_is_current():
+    assert PAGE.read_text() == page(), "Run `python -m tests.support_page`."
+
+
+def test_a_padding_mask_is_prepared_ahead_of_the_one_partition():
+    torch.manual_seed(0)
+    model = Function(lambda f, x, mask: f(x, src_key_padding_mask=mask), nn.TransformerEncoderLayer(8, 2, 16))
+    data = [(torch.randn(6, 1, 8), torch.arange(6)[None] >= length) for length in (6, 2, 4, 1)]
+    compiled = nxp_backend.compile(model, data, effort="fast")
+    assert len(compiled.partitions) == 1 and "SOFTMAX" in operators(compiled)
+    compiled.validate(data)
+    assert_close(float_results(model, data), [compiled.run(*sample) for sample in data])
+
+
+def test_a_mean_that_cancels_validates():
+    model = Function(lambda x: F.layer_norm(F.layer_norm(x, [16]), [16]))
+    compiled, data = compile_fast(model, [(12, 16)])
+    assert_whole(compiled)
+    compiled.validate(data)

@@ -1,0 +1,142 @@
+"""Writes docs/operators.md from the registry, the targets and the tested cases: python -m tests.support_page"""
+# ruff: noqa: E501
+
+import inspect
+from collections import defaultdict
+from pathlib import Path
+
+from nxp_backend.converters.registry import CONVERTERS, DECOMPOSITIONS
+from nxp_backend.converters.tables import MOST_STEPS
+from nxp_backend.ir import Op
+from nxp_backend.targets import TARGETS, Evidence
+from nxp_backend.targets.micro import KERNEL_LIMITS
+
+from .operator_cases import CASES
+
+PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
+TEMPLATE = """\
+# Operators
+
+<!-- Written by `python -m tests.support_page`. Edit that file, not this one. -->
+
+An operator runs on the NPU if it converts to TFLite operators that are within the target's limits. If it does not, it
+is decomposed into operators that do. What is left stays on the CPU in float, and `compiled.report.cpu_operators` gives
+the reason. Operators that PyTorch itself defines through others, such as `chunk`, `einsum` and `normalize`, are not
+listed and run if their parts do. Whatever depends only on constants is computed at compile time.
+
+Everything here is tested against PyTorch and TFLite Micro, and for `imx93` against Vela. Nothing has run on silicon.
+
+## Converted
+
+These hold for every target, except as [listed below](#left-on-the-cpu).
+
+{converted}
+
+## Functions of one tensor
+
+{pointwise}
+
+Each is known by its results for the 256 inputs that int8 has. These forms are simulated on all 256, in this order, and
+the first that is never more than one step from PyTorch is used:
+
+| Form | Usual for |
+|---|---|
+| One native operator: LOGISTIC, TANH, HARD_SWISH, RELU, ABS, MUL, RSQRT or LEAKY_RELU | the function of that name, `square` |
+| A straight line that saturates, as DEPTHWISE_CONV_2D | `hardsigmoid`, `rsub` |
+| The input times a LOGISTIC, in 2 to 5 operators | `gelu` |
+| A sum of ramps, as two CONV_2D | any other |
+
+A sum of ramps is always within one step, so in int8 no function is further off. Between its two convolutions it holds
+the tensor once for each ramp, about 10 times for a smooth function, so prefer another activation on large images. It
+stands in for EXP and LOG too, which TFLite Micro lacks in int8. In int16 there are no ramps: a function whose closest
+form is more than {most_steps} steps off is refused.
+
+## Decomposed
+
+These are rewritten before calibration, so each part has its own scale and is validated alone. An operator that also has
+a converter is decomposed only where that refuses it.
+
+{decomposed}
+
+| Pattern | What happens |
+|---|---|
+| A constant gain or shift, or `hardsigmoid`, after a convolution or linear layer | It is folded into that layer |
+| A layer or RMS norm that only linear layers read | Its weight and bias are folded into them |
+| A mask of -50 or less, or a boolean one, before a softmax | Visible scores are lifted and hidden ones set to zero. Together the hidden ones keep under 1/512 of the weight. A mask that depends on the inputs is prepared on the CPU, ahead of the partition |
+| A norm whose rows' variances differ more than 32-fold in calibration | It is done in two passes, the first by the mean magnitude |
+
+## Left on the CPU
+
+Any operator that is not on this page stays on the CPU, as do float64, integer and boolean arithmetic. So do these cases,
+each with a part of the reason that the report gives:
+
+{cpu}
+
+"Too steep" means that, within the calibrated range, rounding the input could move a result by an eighth of the output's
+range, as in a division by values near zero. That check, the one for flat softmax results and the two-pass norm need
+calibrated ranges: `compile` and `quantize` apply them, and `NxpQuantizer` does not.
+
+TFLite Micro's SOFTMAX kernel for the CPU aborts on a row whose largest probability is under 1/512.
+
+## Limits of the targets
+
+An empty cell has no limit beyond the column for all targets, which is TFLite Micro's. "Assumed" marks an operator that
+NXP does not document for that chip.
+
+{limits}
+"""
+
+
+def table(header, rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def names(operators):
+    return ", ".join(sorted({f"`{op.overloadpacket.__name__}`" for op in operators}))
+
+
+def by_lowering(functions):
+    """One row for each family and first line of documentation. A function without any only gives a reason."""
+    rows = defaultdict(list)
+    for op, function in functions.items():
+        function = getattr(function, "func", function)
+        if function.__doc__:
+            family = function.__module__.rpartition(".")[2].removeprefix("general_")
+            rows[family, inspect.getdoc(function).splitlines()[0]].append(op)
+    return table(
+        ["Family", "Operators", "Becomes"], [[key[0], names(ops), key[1]] for key, ops in sorted(rows.items())]
+    )
+
+
+def limits(op):
+    def cell(support):
+        if support is None:
+            return "**absent**"
+        return "; ".join(
+            ["assumed"] * (support.evidence is Evidence.ASSUMED) + [each.demand for each in support.limits]
+        )
+
+    shared = "; ".join(each.demand for each in KERNEL_LIMITS[op])
+    return [op, shared, *(cell(target.operators.get(op)) for target in TARGETS.values())]
+
+
+def page():
+    return TEMPLATE.format(
+        converted=by_lowering({op: entry.lower for op, entry in CONVERTERS.items() if entry.lower}),
+        pointwise=names(op for op, entry in CONVERTERS.items() if not entry.lower) + ".",
+        most_steps=MOST_STEPS,
+        decomposed=by_lowering(DECOMPOSITIONS),
+        cpu=table(
+            ["Case", *TARGETS],
+            [
+                [name, *(case.cpu.get(t, "runs on the NPU") for t in TARGETS)]
+                for name, case in CASES.items()
+                if case.cpu
+            ],
+        ),
+        limits=table(["TFLite operator", "All", *TARGETS], map(limits, sorted(set(Op) - {Op.DEQUANTIZE}))),
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
