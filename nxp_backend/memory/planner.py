@@ -10,6 +10,7 @@ from .layout import Layout
 from .micro import MicroArena
 from .order import hoist_aliases, reorder
 from .tiling import Tiler, multiply_adds
+from .uniform import narrow_uniform_layers
 from .verifier import verify_arena
 
 
@@ -33,11 +34,10 @@ def plan(graph: Graph, target: Target, optimize: str = "speed", budget: int | No
     """`optimize="speed"` tiles only as far as `budget`, the most bytes that TFLite Micro's arena may take, demands."""
     if optimize not in ("speed", "memory"):
         raise OptionError(f'optimize must be "speed" or "memory", not {optimize!r}.')
-    layout = _ordered(graph, target).loosened()
-    if optimize == "memory":
-        layout = Tiler(layout, target).smallest(budget)
-    elif budget is not None and layout.micro.needed > budget:
-        layout = Tiler(layout, target).fastest(budget)
+    layout = _untiled(graph, target)
+    if optimize == "memory" or (budget is not None and layout.micro.needed > budget):
+        tiler = Tiler(_untiled(narrow_uniform_layers(graph, target), target), target)
+        layout = tiler.fastest(budget) if optimize == "speed" and budget is not None else tiler.smallest(budget)
     if budget is not None and layout.micro.needed > budget:
         raise BudgetError(_over_budget(layout, budget))
 
@@ -51,13 +51,13 @@ def plan(graph: Graph, target: Target, optimize: str = "speed", budget: int | No
     )
 
 
-def _ordered(graph: Graph, target: Target) -> Layout:
+def _untiled(graph: Graph, target: Target) -> Layout:
     given = Layout(hoist_aliases(graph), target)
     reordered = reorder(given.graph)
     if reordered is given.graph:
-        return given
+        return given.loosened()
     # The search for an order only estimates what views save.
-    return min(given, Layout(hoist_aliases(reordered), target), key=lambda layout: layout.bound)
+    return min(given, Layout(hoist_aliases(reordered), target), key=lambda layout: layout.bound).loosened()
 
 
 def _over_budget(layout: Layout, budget: int) -> str:

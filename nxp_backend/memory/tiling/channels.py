@@ -57,14 +57,14 @@ class Chain:
             for node in self.nodes:
                 b.origin = node.origin
                 axis = 0 if node is self.nodes[0] else -1
-                inputs = [_channels_of(t, axis, first, end) if t.is_constant else narrow.get(t, t) for t in node.inputs]
+                inputs = [channels_of(t, axis, first, end) if t.is_constant else narrow.get(t, t) for t in node.inputs]
                 narrow[node.output] = b.emit(node.op, *inputs, quantization=node.output.quantization, **node.options)
             parts.append(narrow[node.output])
         b.append(Node(Op.CONCATENATION, tuple(parts), node.output, {"axis": node.output.rank - 1}, node.origin))
         return b.nodes
 
 
-def _channels_of(constant: Tensor, axis: int, first: int, end: int) -> Tensor:
+def channels_of(constant: Tensor, axis: int, first: int, end: int) -> Tensor:
     if constant.rank == 0 or constant.shape[axis] == 1:
         return constant
     assert constant.data is not None

@@ -31,16 +31,17 @@ class _Piece:
     start: int
     stop: int
     cost: Cost
+    room: int  # the limit, less the bytes that stay live throughout without being read
     nodes: tuple[Node, ...] = ()
+    peak: int = 0  # of `nodes`
     stage: Stage | None = None
-    limit: int = 0
 
 
 @dataclass(frozen=True)
 class Tiling:
-    limit: int
     cost: Cost
     pieces: tuple[_Piece, ...] = ()
+    peak: int = 0  # an estimate of the most bytes live at once
 
 
 class Search:
@@ -65,7 +66,7 @@ class Search:
         def worth(cost: Cost) -> float:
             return cost.state + price * cost.multiply_adds
 
-        best: dict[int, Tiling] = {0: Tiling(limit, Cost())}
+        best: dict[int, Tiling] = {0: Tiling(Cost())}
         for index, (previous, stop) in enumerate(pairwise(self.joints), 1):
             if previous in best and max(self.live[previous:stop]) <= limit:
                 best[stop] = best[previous]
@@ -80,9 +81,17 @@ class Search:
                 patience -= 1
                 for piece in self._options(start, stop, limit):
                     if stop not in best or floor + worth(piece.cost) < worth(best[stop].cost):
-                        best[stop] = Tiling(limit, best[start].cost + piece.cost, (*best[start].pieces, piece))
+                        best[stop] = Tiling(best[start].cost + piece.cost, (*best[start].pieces, piece))
                         patience = _PATIENCE
-        return best.get(len(self.graph.nodes))
+        tiling = best.get(len(self.graph.nodes))
+        return tiling and replace(tiling, peak=self._peak(tiling, limit))
+
+    def _peak(self, tiling: Tiling, limit: int) -> int:
+        live = list(self.live)
+        for piece in tiling.pieces:
+            peak = piece.stage.peak(piece.stage.even_cuts(piece.room)) if piece.stage else piece.peak
+            live[piece.start : piece.stop] = [limit - piece.room + peak] * (piece.stop - piece.start)
+        return max(live)
 
     def apply(self, tiling: Tiling) -> tuple[Graph, set[Tensor]]:
         """The tiled graph, and its kept halos."""
@@ -99,11 +108,11 @@ class Search:
             # from its other end, the free bytes stay in one run between the shrinking input and the growing output.
             if max(stage.inputs, key=lambda tensor: tensor.nbytes, default=None) in written_downward:
                 turned = stage.reversed()
-                if turned.is_sound and 0 < len(turned.cuts(piece.limit) or ()) <= len(stage.cuts(piece.limit) or ()):
+                if turned.is_sound and turned.cuts(piece.room, len(stage.even_cuts(piece.room)) - 1):
                     stage = turned
             if not stage.upward:
                 written_downward.update(stage.outputs)
-            emitted, kept_rows = stage.emit(stage.even_cuts(piece.limit), self.target)
+            emitted, kept_rows = stage.emit(stage.even_cuts(piece.room), self.target)
             nodes += emitted
             halos |= kept_rows
         nodes += self.graph.nodes[at:]
@@ -209,9 +218,9 @@ class Search:
         options = []
         for cost, peak, nodes, stage in self._stage(start, stop):
             if stage and (cuts := stage.cuts(room)) and len(cuts) > 2:
-                options.append(_Piece(start, stop, cost + stage.cost(cuts), stage=stage, limit=room))
+                options.append(_Piece(start, stop, cost + stage.cost(cuts), room, stage=stage))
             elif peak is not None and peak <= room:
-                options.append(_Piece(start, stop, cost, nodes))
+                options.append(_Piece(start, stop, cost, room, nodes, peak))
         return options
 
 

@@ -17,6 +17,7 @@ from ..liveness import ALIGNMENT
 from ..micro import TENSOR_BYTES, scratch, state_bytes
 from .rows import RowMap, Rows, Upward
 
+_MOST_BANDS = 256
 _SLICE_BYTES, _CONCATENATION_BYTES = 88 + TENSOR_BYTES, 184  # of TFLite Micro's state
 
 
@@ -181,12 +182,12 @@ class Stage:
         self.halo_cost = Cost(joins * (_SLICE_BYTES + _CONCATENATION_BYTES), 2 * joins)  # the first band has none
         self.band_cost = Cost.of([m.node for m in self.maps]) + Cost(slices * _SLICE_BYTES, slices)
 
-    def cuts(self, limit: int) -> list[int] | None:
+    def cuts(self, limit: int, most: int = _MOST_BANDS) -> list[int] | None:
         """The fewest bands that each keep the live bytes within `limit`. They grow as the input is given up."""
         cuts = [0]
         while (mark := cuts[-1]) < self.marks:
             fitting = np.flatnonzero((self.upto[:, mark + 1 :] - self.since[:, mark, None]).max(0) <= limit)
-            if not len(fitting):
+            if not len(fitting) or len(cuts) > most:
                 return None
             cuts.append(mark + 1 + int(fitting[-1]))
         return cuts
@@ -195,13 +196,13 @@ class Stage:
         """As few bands as `limit` allows, with the lowest peak that so many can have."""
         best, low = self.cuts(limit), 0
         assert best is not None
-        while limit - low > ALIGNMENT:
-            trial = self.cuts((low + limit) // 2)
-            if trial and len(trial) <= len(best):
-                best, limit = trial, (low + limit) // 2
-            else:
-                low = (low + limit) // 2
+        while (high := self.peak(best)) - low > high // 500 + 1:
+            trial = self.cuts((low + high) // 2, len(best) - 1)
+            best, low = (trial, low) if trial else (best, (low + high) // 2)
         return best
+
+    def peak(self, cuts: Sequence[int]) -> int:
+        return int((self.upto[:, cuts[1:]] - self.since[:, cuts[:-1]]).max())
 
     def cost(self, cuts: Sequence[int]) -> Cost:
         bands, joins = len(cuts) - 1, len(self.outputs) * -(-(len(cuts) - 2) // (MAX_CONCATENATION_INPUTS - 1))

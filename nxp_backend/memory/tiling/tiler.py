@@ -42,7 +42,7 @@ class Tiler:
         """The smallest arena that costs little work and flash. Only a budget that this misses lifts those limits."""
         best = self._untiled
         for frugal in (True, False):
-            tilings = sorted(self._descend(frugal), key=lambda tiling: tiling.limit + tiling.cost.state)
+            tilings = sorted(self._descend(frugal), key=lambda tiling: tiling.peak + tiling.cost.state)
             distinct = (next(alike) for _, alike in groupby(tilings, key=lambda tiling: tiling.cost))
             for layout in filter(None, map(self._realize, islice(distinct, _FINALISTS))):
                 promising = layout.bound + tail_bytes(layout.graph) < best.micro.needed
@@ -54,16 +54,18 @@ class Tiler:
 
     def fastest(self, budget: int) -> Layout:
         """The least tiling that fits, or else the smallest arena."""
+        if self._untiled.micro.needed <= budget:
+            return self._untiled
         room = budget - self._tail
         for weight in (_WEIGHTS[-1], _WEIGHTS[1]):
             limit, attempts = min(room, self._untiled.bound - 1), 2
             while attempts and (tiling := self._tiling(limit, weight)):
                 excess = 0
-                if limit + tiling.cost.state <= room and (layout := self._realize(tiling)):
+                if tiling.peak + tiling.cost.state <= room and (layout := self._realize(tiling)):
                     if (excess := layout.micro.needed - budget) <= 0:
                         return layout
                     attempts -= 1
-                limit = min(limit - max(limit // 100, excess, 16), room - tiling.cost.state)
+                limit = min(limit - max(limit // 100, excess, 16), max(room - tiling.cost.state, limit - limit // 16))
         return self.smallest(budget)
 
     def _tiling(self, limit: int, weight: float) -> Tiling | None:
@@ -83,12 +85,14 @@ class Tiler:
         """Lowers the limit in large steps while that pays, and then tries small steps around the best."""
         limit = centre = total = self._untiled.bound
         while tiling := self._cheapest(limit := int(limit * 0.8), frugal):
-            if limit + tiling.cost.state > 1.1 * total:
+            if tiling.peak + tiling.cost.state > 1.1 * total:
                 break
             yield tiling
-            total, centre = min((total, centre), (limit + tiling.cost.state, limit))
-        steps = range(1 if centre == self._untiled.bound else -8, 12)
-        yield from filter(None, (self._cheapest(int(centre * 0.98**step), frugal) for step in steps))
+            total, centre = min((total, centre), (tiling.peak + tiling.cost.state, limit))
+        limit = min(int(centre * 1.2), self._untiled.bound - 1)
+        while limit > 0.8 * centre and (tiling := self._cheapest(limit, frugal)):
+            yield tiling
+            limit = min(tiling.peak - 1, int(limit * 0.985))
 
     def _is_frugal(self, graph: Graph) -> bool:
         work = sum(map(multiply_adds, graph.nodes))
