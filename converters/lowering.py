@@ -119,7 +119,7 @@ class Lowering(Builder):
 
         # A lone window's stride means nothing.
         windows = [
-            replace(w.reaching(size), stride=1) if w.outputs(size) == 1 and w.span >= size else w
+            replace(w.reaching(size), stride=1) if w.outputs(size) == 1 and w.span >= w.before + size else w
             for w, size in zip(windows, x.shape[1:3])
         ]
         return self.first_of(lambda: slide(x, windows), padded_first, thinned_after)

@@ -14,7 +14,8 @@ from torch.fx import Node
 from .capture import signature_of
 from .errors import ValidationError
 from .fx.constants import Constants
-from .fx.nodes import origin
+from .fx.nodes import first_input, origin
+from .fx.qdq import is_quantize
 from .fx.runner import Runner, call
 from .ir import Tensor
 from .partitioner.lowered import Lowered
@@ -82,6 +83,9 @@ class _PartitionCheck:
             if self.conversion.values[node].tensor not in trace:
                 continue  # nothing reads it
             steps = np.abs(self._integers(node, trace).astype(np.int64) - values[node].numpy())
+            if is_quantize(node):
+                # Rounding can put an input just outside a function's domain, and then PyTorch has no answer.
+                steps = np.where(values[first_input(node)].isnan(), 0, steps)
             if steps.max() > allowed:
                 raise ValidationError(
                     f"On sample {sample}, {origin((unit.body or unit.exits)[0])} differs from quantized PyTorch by up to "

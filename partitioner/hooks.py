@@ -12,6 +12,7 @@ from executorch.exir.backend.backend_details import BackendDetails, PreprocessRe
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 from executorch.exir.backend.utils import tag_constant_data
+from executorch.exir.passes.constant_prop_pass import constant_prop_pass
 from executorch.exir.program._program import _generate_edge_program
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
@@ -130,6 +131,7 @@ def to_executorch(
             edge = to_edge_transform_and_lower(
                 program, partitioner=[partitioner], constant_methods=constants, compile_config=config
             )
+            constant_prop_pass(edge.exported_program())  # or a CPU linear layer transposes its weights into RAM
         return edge.to_executorch()
 
 

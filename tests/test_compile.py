@@ -212,7 +212,9 @@ def test_keep_on_cpu(selector):
     model = cnn()
     compiled, data = compile_fast(model, IMAGE, layout=channels_last, keep_on_cpu=selector)
     left = compiled.report.cpu_operators
-    assert [operator.module for operator in left] == (list(selector) if isinstance(selector, list | str) and "4" in selector else ["5"])
+    assert [operator.module for operator in left] == (
+        list(selector) if isinstance(selector, list | str) and "4" in selector else ["5"]
+    )
     assert all("keep_on_cpu" in operator.reason for operator in left)
     loaded = nxp_backend.load(compiled.pte)
     assert_close(float_results(model, data), [loaded.run(*sample) for sample in data])
@@ -260,3 +262,16 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match=r"No space left.*model\.pte"):
         compiled.save(path)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+
+
+def test_a_cpu_layer_keeps_its_weights_out_of_ram():
+    model = nn.Sequential(nn.Linear(4, 64), nn.Linear(64, 64))
+    compiled, data = compile_fast(model, [(1, 4)], keep_on_cpu="1")
+    assert nxp_backend.runtime.read(compiled.pte).methods["forward"].planned_bytes < model[1].weight.nbytes / 4
+    assert_close(float_results(model, data), [nxp_backend.load(compiled.pte).run(*sample) for sample in data])
+
+
+def test_padding_that_crops_runs_on_the_cpu():
+    model = Function(lambda f, x: nn.functional.pad(f(x), (-1, 2, 1, -2), value=1), nn.Conv2d(3, 3, 1))
+    compiled, data = compile_fast(model, IMAGE, keep_on_cpu=torch.ops.aten.pad)
+    assert_close(float_results(model, data), [nxp_backend.load(compiled.pte).run(*sample) for sample in data])

@@ -11,6 +11,7 @@ from ..converters.driver import converter_of, rule_of
 from ..converters.fragile import fragile
 from ..converters.registry import Kind
 from ..fx.constants import Constants
+from ..fx.copies import copied_input
 from ..fx.nodes import first_input, float_reason, is_float, is_getitem, operator_of, remember
 from ..fx.runner import Runner, call
 
@@ -100,7 +101,7 @@ def _function_of(tensor: Node, constants: Constants) -> list[Node]:
 
 def _is_pointwise(node: Node) -> bool:
     found = converter_of(node)
-    if found is None or is_getitem(node) or not is_float(node):
+    if found is None or is_getitem(node) or copied_input(node) or not is_float(node):
         return False
     return found.lower is None or found.rule.kind is Kind.CLAMPS or torch.Tag.pointwise in operator_of(node).tags
 

@@ -1,0 +1,38 @@
+"""A slice of the differential fuzzer, and a model for each fault that it has found."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import nxp_backend
+from benchmarks.fuzz_models import check
+
+from .harness import Function, assert_close, assert_equals_micro, assert_whole, compile_fast, float_results
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_model(seed):
+    check(seed)
+
+
+FINDINGS = {
+    "one_window_with_padding_before_it": (lambda f, x: f(x), [(1, 5, 2)], nn.Conv1d(5, 5, 2, 4, 1, groups=5)),
+    "rounding_leaves_the_domain": (lambda x: torch.acosh(x.abs() + 1), [(3, 64)]),
+    "clone_inside_a_pointwise_function": (
+        lambda x: F.hardswish(x.clone(memory_format=torch.channels_last)) + 1,
+        [(1, 3, 4, 4)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FINDINGS)
+def test_finding(name):
+    body, shapes, *layers = FINDINGS[name]
+    model = Function(body, *layers)
+    compiled, data = compile_fast(model, shapes)
+    assert_whole(compiled)
+    compiled.validate(data)
+    assert_equals_micro(compiled)
+    loaded = nxp_backend.load(compiled.pte)
+    assert_close(float_results(model, data), [loaded.run(*sample) for sample in data])
