@@ -110,8 +110,7 @@ def micro_arena(graph: Graph, offline: Arena) -> MicroArena:
     head, tail = head_bytes(graph, offline), tail_bytes(graph)
     # Before the tensors move in, the head holds one kernel's view of its operands, and then the planner's tables.
     buffers = len(graph.inputs) + sum(1 + len(scratch(node)) for node in graph.nodes)
-    channels = max((node.output.shape[-1] for node in graph.nodes if node.op in WEIGHTED), default=0)
-    setup = (
-        512 + 16 * (buffers - len(graph.nodes)) + max(1536 + 8 * channels, 72 * buffers + 32 * constant_count(graph))
-    )
+    scales = max((len(node.inputs[1].q.scales) for node in graph.nodes if node.op in WEIGHTED), default=0)
+    requests = 512 + 16 * (buffers - len(graph.nodes))
+    setup = requests + max(1536 + 12 * scales, 72 * buffers + 32 * constant_count(graph))
     return MicroArena(head, tail, aligned(max(head, setup)) + tail + 2 * ALIGNMENT)

@@ -58,14 +58,15 @@ class Tiler:
             return self._untiled
         room = budget - self._tail
         for weight in (_WEIGHTS[-1], _WEIGHTS[1]):
-            limit, attempts = min(room, self._untiled.bound - 1), 2
+            limit, attempts = min(room, self._untiled.bound - 1), 3
             while attempts and (tiling := self._tiling(limit, weight)):
                 excess = 0
                 if tiling.peak + tiling.cost.state <= room and (layout := self._realize(tiling)):
                     if (excess := layout.micro.needed - budget) <= 0:
                         return layout
                     attempts -= 1
-                limit = min(limit - max(limit // 100, excess, 16), max(room - tiling.cost.state, limit - limit // 16))
+                wanted = max(room - tiling.cost.state, limit - limit // 16)  # a lower limit may need less state
+                limit = min(min(tiling.peak, limit) - max(excess, 1), wanted)
         return self.smallest(budget)
 
     def _tiling(self, limit: int, weight: float) -> Tiling | None:
