@@ -87,7 +87,8 @@ class _PartitionCheck:
                 # Rounding can put an input just outside a function's domain, and then PyTorch has no answer.
                 steps = np.where(values[first_input(node)].isnan(), 0, steps)
             if steps.max() > allowed:
+                culprit, share = origin((unit.body or unit.exits)[0]), (steps > allowed).mean()
                 raise ValidationError(
-                    f"On sample {sample}, {origin((unit.body or unit.exits)[0])} differs from quantized PyTorch by up to "
-                    f"{steps.max()} steps, in {(steps > allowed).mean():.1%} of its values. At most {allowed} is allowed."
+                    f"On sample {sample}, {culprit} differs from quantized PyTorch by up to {steps.max()} steps, "
+                    f"in {share:.1%} of its values. At most {allowed} is allowed."
                 )
