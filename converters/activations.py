@@ -15,7 +15,7 @@ _ELEMENTARY = "abs erf erfc exp exp2 expm1 log log10 log1p log2 logit reciprocal
 _TRIGONOMETRIC = "acos acosh asin asinh atan atanh cos cosh sin sinc sinh tan"
 
 pointwise(*(getattr(aten, name).default for name in f"{_ACTIVATIONS} {_ELEMENTARY} {_TRIGONOMETRIC}".split()))
-pointwise(aten.pow.Tensor_Scalar, aten.pow.Scalar, aten.rsub.Scalar)
+pointwise(aten.pow.Tensor_Scalar, aten.pow.Scalar, aten.pow.Tensor_Tensor, aten.rsub.Scalar)
 pointwise(aten.sigmoid.default, rule=Rule(fixed_output=UNIT_INTERVAL))
 pointwise(aten.tanh.default, rule=Rule(fixed_output=SIGNED_UNIT_INTERVAL))
 

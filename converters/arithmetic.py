@@ -1,5 +1,6 @@
 """Operators on two tensors, element by element, with broadcasting."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -115,6 +116,27 @@ def divide(x: torch.Tensor, y: torch.Tensor | float, rounding_mode: str | None =
 def add_product(x: torch.Tensor, y: torch.Tensor, z: torch.Tensor, value: float = 1) -> torch.Tensor:
     """A product and a sum."""
     return torch.add(x, y * z, alpha=value)
+
+
+@decomposition(aten.addcdiv.default)
+def add_quotient(x: torch.Tensor, y: torch.Tensor, z: torch.Tensor, value: float = 1) -> torch.Tensor:
+    """A quotient and a sum."""
+    return torch.add(x, y / z, alpha=value)
+
+
+@decomposition(aten.rsub.Tensor)
+def subtract_from(x: torch.Tensor, y: torch.Tensor, alpha: float = 1) -> torch.Tensor:
+    """`sub`."""
+    return torch.sub(y, x, alpha=alpha)
+
+
+def _triangle(keep: Any, x: torch.Tensor, diagonal: int = 0) -> torch.Tensor:
+    """A product with ones and zeros."""
+    return x * keep(torch.ones(x.shape[-2:]), diagonal)
+
+
+for _op in (aten.tril.default, aten.triu.default):
+    decomposition(_op)(partial(_triangle, _op))
 
 
 @decomposition(aten.lerp.Scalar, aten.lerp.Tensor)

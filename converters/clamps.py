@@ -64,8 +64,14 @@ def clamp_max(b: Lowering, x: Value, high: float) -> Value:
     return clamp(b, x, None, high)
 
 
-@decomposition(aten.clamp.Tensor)
+@decomposition(aten.clamp.Tensor, aten.clamp_min.Tensor)
 def clamp_between(x: torch.Tensor, low: torch.Tensor | None = None, high: torch.Tensor | None = None) -> torch.Tensor:
     """`maximum` and `minimum`."""
     x = x if low is None else x.maximum(low)
     return x if high is None else x.minimum(high)
+
+
+@decomposition(aten.clamp_max.Tensor)
+def clamp_below(x: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
+    """`maximum` and `minimum`."""
+    return x.minimum(high)

@@ -13,9 +13,9 @@ from ..fx.nodes import aten
 from ..fx.tracing import is_constant
 from .convolution import per_axis, sliding_windows
 from .registry import decomposition
+from .weights import LONG_SUM
 
 _CONVOLUTIONS = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
-_LONG_SUM = 4096  # no target minds fewer products for each output
 
 
 @decomposition(aten.conv3d.default, aten.conv3d.padding)
@@ -58,7 +58,7 @@ def in_halves(
     groups: int = 1,
 ) -> Tensor:
     """With too many weights for each output, the sum over two halves of the input channels."""
-    if groups > 1 or weight.shape[1] == 1 or weight[0].numel() < _LONG_SUM or not is_constant(weight):
+    if groups > 1 or weight.shape[1] == 1 or weight[0].numel() < LONG_SUM or not is_constant(weight):
         return NotImplemented
     spatial = weight.dim() - 2
     first, second = (

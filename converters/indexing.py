@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from .values import Constant, Operand, Value
 from .weights import Weights, multiply_rows
 
 _GATHERS = Rule(Kind.MOVES, indexes=True)
-_FEW_SLICES = 10
+_FEW_SLICES, _MOST_SLICES = 10, 200
 _LARGEST_SELECTION_MATRIX = 1 << 18
 
 
@@ -75,7 +76,9 @@ def _take(b: Lowering, x: Value, dim: int, indices: np.ndarray) -> Value:
 
     if np.array_equal(indices, np.arange(size).repeat(len(indices) // size)):
         return repeated()
-    return b.first_of(*[sliced] * (len(runs) <= _FEW_SLICES), gathered, multiplied)
+    if len(runs) <= _FEW_SLICES:
+        return sliced()
+    return b.first_of(gathered, multiplied, *[sliced] * (len(runs) <= _MOST_SLICES))
 
 
 def _runs(indices: list[int]) -> list[range]:
@@ -146,11 +149,32 @@ def repeat_interleave(x: Tensor, repeats: int, dim: int | None = None, **_: Any)
 
 @decomposition(aten.unfold.default)
 def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
-    """A slice for each position in the window."""
-    dim, count = dim % x.dim(), (x.shape[dim] - size) // step + 1
-    if size == step:
-        return x.narrow(dim, 0, count * size).unflatten(dim, (count, size)).movedim(dim + 1, -1)
-    return torch.stack([aten.slice(x, dim, tap, tap + (count - 1) * step + 1, step) for tap in range(size)], -1)
+    """A slice for each block of the window, where a block is what its size and its step have in common."""
+    if not x.dim():
+        return NotImplemented
+    dim, block, reach = dim % x.dim(), math.gcd(size, step), (x.shape[dim] - size) // step * step
+    blocks = x.narrow(dim, 0, reach + size).unflatten(dim, (-1, block)).movedim(dim + 1, -1)
+    parts = [aten.slice(blocks, dim, tap, tap + reach // block + 1, step // block) for tap in range(size // block)]
+    return torch.cat(parts, -1)
+
+
+def _anywhere(move: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """With constant positions, `index_select` on the flattened tensor."""
+    if not all(is_constant(given) for given in args if isinstance(given, Tensor)):
+        raise UnsupportedError("its indices depend on the inputs")
+    positions = move(torch.arange(x.numel()).reshape(x.shape), *args, **kwargs)
+    return x.flatten().index_select(0, positions.flatten()).reshape(positions.shape)
+
+
+for _op in (aten.diagonal.default, aten.gather.default):
+    decomposition(_op)(partial(_anywhere, _op))
+
+
+@decomposition(aten.rot90.default)
+def rotate(x: Tensor, turns: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
+    """`flip` and `transpose`."""
+    flipped = x.flip([[], dims[1:], dims, dims[:1]][turns % 4])
+    return flipped.transpose(*dims) if turns % 2 else flipped
 
 
 @decomposition(aten.im2col.default)

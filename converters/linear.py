@@ -13,7 +13,7 @@ from ..ir import Op
 from .lowering import Lowering
 from .registry import Rule, converter, decomposition
 from .values import Constant, Operand, Value
-from .weights import Weights, multiply_rows
+from .weights import LONG_SUM, Weights, multiply_rows
 
 
 def _rule(name: str, operand: int = 0) -> Rule:
@@ -75,10 +75,15 @@ def matmul(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
 
 @decomposition(aten.linear.default)
 def linear_in_steps(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """For weights or a bias that depend on the inputs."""
+    """With weights or a bias that depend on the inputs, `matmul`; with too many inputs, the sum of two halves."""
     if bias is not None:
         return F.linear(x, weight) + bias
-    return NotImplemented if is_constant(weight) and weight.dim() == 2 else x @ weight.t()
+    if not is_constant(weight) or weight.dim() != 2:
+        return x @ weight.t()
+    if weight.shape[1] < LONG_SUM:
+        return NotImplemented
+    first, second = map(F.linear, x.chunk(2, -1), weight.chunk(2, 1))
+    return first + second
 
 
 @decomposition(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)

@@ -96,3 +96,33 @@ def cat(b: Lowering, parts: Sequence[Operand], dim: int) -> Value:
     """CONCATENATION."""
     tensors, order = b.aligned([b.value(part, b.wanted) for part in parts])
     return Value(b.concatenate(tensors, order.index(dim % len(order))), order)
+
+
+@decomposition(aten.copy.default, aten.fill.Tensor, aten.fill.Scalar)
+def overwritten(x: torch.Tensor, values: torch.Tensor | float, *_: Any) -> torch.Tensor:
+    """Part of an assignment such as `x[:, 2:4] = y`: nothing, or `expand`."""
+    values = torch.as_tensor(values)
+    return (values if values.dtype == x.dtype else values.to(x.dtype)).expand(x.shape)
+
+
+@decomposition(aten.slice_scatter.default)
+def with_slice(
+    x: torch.Tensor, part: torch.Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> torch.Tensor:
+    """The rest of such an assignment: slices and a concatenation."""
+    size = x.shape[dim]
+    written = range(size)[start:end:step]
+    if not written:
+        return NotImplemented
+    if step == 1:
+        parts = x.narrow(dim, 0, written.start), part, x.narrow(dim, written.stop, size - written.stop)
+        return torch.cat([each for each in parts if each.numel()], dim)
+    positions = torch.arange(size)
+    positions[start:end:step] = torch.arange(len(written)) + size
+    return torch.cat([x, part], dim).index_select(dim, positions)
+
+
+@decomposition(aten.select_scatter.default)
+def with_position(x: torch.Tensor, part: torch.Tensor, dim: int, index: int) -> torch.Tensor:
+    """The rest of such an assignment: slices and a concatenation."""
+    return with_slice(x, part.unsqueeze(dim), dim, index, index + 1 or None)

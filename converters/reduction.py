@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch.fx import Node
 
 from ..errors import UnsupportedError
@@ -157,11 +158,45 @@ def deviation(x: torch.Tensor, dim: Dims = None, **options: Any) -> torch.Tensor
     return x.var(dim, **options).sqrt()
 
 
-@decomposition(aten.linalg_vector_norm.default)
-def vector_norm(x: torch.Tensor, order: float = 2, dim: Dims = None, keepdim: bool = False, **_: Any) -> torch.Tensor:
+@decomposition(aten.var_mean.correction)
+def variance_and_mean(x: torch.Tensor, dim: Dims = None, **options: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """The two reductions."""
+    return x.var(dim, **options), x.mean(dim, options.get("keepdim", False))
+
+
+@decomposition(aten.std_mean.correction)
+def deviation_and_mean(x: torch.Tensor, dim: Dims = None, **options: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """The two reductions."""
+    return x.std(dim, **options), x.mean(dim, options.get("keepdim", False))
+
+
+@decomposition(aten.aminmax.default)
+def extremes(x: torch.Tensor, dim: int | None = None, keepdim: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+    """The two reductions."""
+    return x.amin(reduced_axes(x.dim(), dim), keepdim), x.amax(reduced_axes(x.dim(), dim), keepdim)
+
+
+@decomposition(aten.cosine_similarity.default)
+def cosine_similarity(x: torch.Tensor, y: torch.Tensor, dim: int = 1, eps: float = 1e-8) -> torch.Tensor:
+    """The sum of the products of two normalized tensors."""
+    x, y = (F.normalize(side, dim=dim, eps=eps) for side in torch.broadcast_tensors(x, y))
+    return (x * y).sum(dim)
+
+
+@decomposition(aten.mse_loss.default)
+def squared_error(x: torch.Tensor, y: torch.Tensor, reduction: int = 1) -> torch.Tensor:
+    """A difference, a square and a reduction, as in an autoencoder's anomaly score."""
+    squares = (x - y).square()
+    return squares if not reduction else squares.mean() if reduction == 1 else squares.sum()
+
+
+@decomposition(aten.linalg_vector_norm.default, aten.norm.ScalarOpt_dim)
+def vector_norm(
+    x: torch.Tensor, order: float | None = 2, dim: Dims = None, keepdim: bool = False, **_: Any
+) -> torch.Tensor:
     """Powers and a sum, for orders of 1 or more."""
     axes = reduced_axes(x.dim(), dim)
-    if order < 1:
+    if order is None or order < 1:
         return NotImplemented
     if order in (1, math.inf):
         return (torch.sum if order == 1 else torch.amax)(x.abs(), axes, keepdim)

@@ -46,7 +46,7 @@ def nearest(b: Lowering, x: Value, _: Any, factors: Factors) -> Value:
     return _resize(b, Op.RESIZE_NEAREST_NEIGHBOR, x, factors, align_corners=False, half_pixel_centers=False)
 
 
-@converter(aten.upsample_bilinear2d.vec, rule=SELECTS)
+@converter(aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, rule=SELECTS)
 def bilinear(b: Lowering, x: Value, _: Any, align_corners: bool, factors: Factors) -> Value:
     """RESIZE_BILINEAR."""
     flags = {"align_corners": align_corners, "half_pixel_centers": not align_corners}

@@ -18,6 +18,8 @@ _BIAS_LIMITS = {8: 2.0**30, 16: 2.0**38}
 _FEW_ROWS = 8
 # The NPUs read this many input channels at once, so narrower groups cost no more when they share a convolution.
 _LANES = 8
+# No target minds fewer products for each output.
+LONG_SUM = 4096
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,14 @@ def with_affine(norm):
     return norm
 
 
+def assignments(x):
+    y = torch.zeros(1, 6, 8, 8)
+    y[:, 1:5] = x
+    y[:, 0] += x[:, 1]
+    y[..., 2:4].sigmoid_()
+    return y
+
+
 def values_of(function):
     return lambda *args: function(*args)[0]
 
@@ -133,6 +141,8 @@ op("clamp", MATRIX, 0.3, None)
 op("clamp_min", MATRIX, 0.3)
 op("clamp_max", MATRIX, -0.3)
 op("clamp.Tensor", MATRIX, C(10) - 2, POSITIVE)
+op("clamp_min.Tensor", MATRIX, X(10))
+op("clamp_max.Tensor", MATRIX, C(6, 1))
 
 # Arithmetic
 for name in ("add", "sub", "mul", "div"):
@@ -148,6 +158,12 @@ op("div.Tensor by a constant", MATRIX, C(10).abs() + 1)
 op("div.Tensor by values near zero", MATRIX, MATRIX).stays("too steep for int8")
 op("div.Tensor_mode", MATRIX, POSITIVE, rounding_mode="floor").stays("rounds a quotient")
 op("neg", MATRIX)
+op("rsub.Tensor", MATRIX, MATRIX, alpha=2)
+op("addcdiv", MATRIX, MATRIX, X(10, within=(1.0, 2.0)), value=2)
+op("tril", LINE, 1)
+op("triu", MATRIX)
+op("pow.Tensor_Tensor", POSITIVE, torch.tensor(1.5))
+op("pow.Tensor_Tensor with exponents as an input", POSITIVE, MATRIX).stays("not a function of one tensor alone")
 op("maximum", IMAGE, X(8))
 op("minimum", MATRIX, C(10))
 op("prelu", IMAGE, C(4))
@@ -197,6 +213,7 @@ op("convolution in 3-D", VOLUME, C(2, 4, 2, 2, 2), None, [1], [0], [1], False, [
 # Matrix products
 op("linear", MATRIX, C(5, 10), C(5)).without("CONV_2D")
 op("linear over many rows", IMAGE, C(5, 8))
+op("linear with more than 65536 inputs", X(1, 65537), C(3, 65537), C(3)).noisy(27)
 op("linear of a vector", X(10), C(5, 10))
 op("linear with weights as an input", LINE, X(5, 12), X(5))
 op("mm", MATRIX, C(10, 5))
@@ -262,6 +279,12 @@ op("var.correction", LINE, [2], correction=1).noisy(28)
 op("std.correction", LINE, [1, 2], correction=0, keepdim=True)
 op("linalg_vector_norm", MATRIX, 2, [1])
 op("linalg_vector_norm of order 1", MATRIX, 1)
+op("norm.ScalarOpt_dim", MATRIX, 3, [0])
+op("var_mean.correction", MATRIX, [1], keepdim=True).noisy(28)
+op("std_mean.correction", LINE, [2])
+op("aminmax", LINE, dim=1)
+op("cosine_similarity", MATRIX, X(1, 10)).noisy(27)
+op("mse_loss", MATRIX, MATRIX)
 op("logsumexp", MATRIX, [1])
 op("cumsum", LINE, 1)
 model("normalize", F.normalize, IMAGE).noisy(25)
@@ -358,12 +381,24 @@ op("cat", [IMAGE, C(1, 2, 8, 8), IMAGE], 1)
 op("cat of 12 parts", [X(2, 3)] * 12, -1)
 op("stack", [MATRIX, MATRIX], 1)
 op("unbind.int", LINE, 1)
+op("copy", MATRIX, X(10))
+op("slice_scatter", LINE, X(2, 4, 3), 2, 4, 7)
+op("slice_scatter with a step", LINE, X(2, 2, 12), 1, 1, None, 2)
+op("select_scatter", LINE, X(2, 12), 1, -1)
+model("fill.Scalar", lambda x: x + aten.fill.Scalar(x, 2), MATRIX)
+model("fill.Tensor", lambda x, y: x + aten.fill.Tensor(x, y), MATRIX, X())
+model("assignments", assignments, IMAGE)
+op("diagonal", IMAGE, 1, 2, 3)
+op("gather", MATRIX, 1, torch.tensor([[9, 0], [3, 3]]))
+op("rot90", IMAGE, 3, [2, 3])
+op("flip of a long axis", X(1, 600), [1]).stays("no GATHER", on=["imx93"])
+op("replication_pad1d of a long axis", X(1, 600), [12, 0])
 op("flip", LINE, [1, 2])
 op("roll", IMAGE, [-3, 2], [2, 3])
 op("roll without axes", LINE, [5])
 op("repeat", MATRIX, [2, 1, 3])
 op("repeat_interleave.self_int", LINE, 3, 1)
-op("unfold", LINE, 2, 4, 2)
+op("unfold", LINE, 2, 6, 4)
 op("unfold without overlap", LINE, 2, 5, 5)
 op("im2col", IMAGE, [2, 3], [2, 1], [1, 0], [2, 2])
 op("pixel_shuffle", X(2, 8, 3, 4), 2)
@@ -392,6 +427,7 @@ for rank, x in enumerate([LINE, IMAGE, VOLUME], start=1):
 op("upsample_nearest2d.vec by 3", IMAGE, None, [3.0, 3.0]).without("GATHER")
 op("upsample_nearest2d.vec by a fraction", IMAGE, None, [1.3, 0.6])
 op("upsample_linear1d.vec", LINE, [17], True, None)
+op("upsample_linear1d.vec by 2", LINE, None, False, [2.0])
 op("upsample_bilinear2d.vec", IMAGE, None, False, [2.0, 2.0]).without("CONV_2D")
 op("upsample_bilinear2d.vec with aligned corners", IMAGE, [29, 29], True, None).without("CONV_2D")
 op("upsample_bilinear2d.vec by 8", X(1, 2, 3, 3), None, False, [8.0, 8.0])
