@@ -55,4 +55,9 @@ def attention(
         attn_mask = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril()
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     scores = (query if scale == 1 else query * scale) @ key.transpose(-1, -2)
-    return (scores if attn_mask is None else masked(scores, attn_mask)).softmax(-1) @ value
+    result = (scores if attn_mask is None else masked(scores, attn_mask)).softmax(-1) @ value
+    if attn_mask is None or is_constant(attn_mask):
+        return result
+    with on_cpu(_MASK_REASON):  # PyTorch gives zeros for a row that sees nothing
+        sees_any = (attn_mask if attn_mask.dtype == torch.bool else attn_mask > -math.inf).any(-1, keepdim=True).float()
+    return result * sees_any

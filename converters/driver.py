@@ -58,10 +58,11 @@ def constant_of(node: Node, constants: Constants) -> Constant:
 def _grid(node: Node, constants: Constants) -> tuple[torch.Tensor | None, int]:
     """The scales and zero point of a dequantized constant, followed through whatever moved it since."""
     if is_dequantize(node):
-        scale, zero_point, *_ = parameters(node)
-        return torch.tensor(scale, dtype=torch.float32), zero_point
+        step, zero_point, *_ = parameters(node)
+        return torch.tensor(step, dtype=torch.float32), zero_point
     if operator_of(node) is DEQUANTIZE_CHANNELS:
-        _, scales, zero_points, axis, *_ = map_arg(node.args, constants.__getitem__)  # type: ignore[misc]
+        given: Any = map_arg(node.args, constants.__getitem__)
+        _, scales, zero_points, axis, *_ = given
         if zero_points is not None and zero_points.any():
             raise UnsupportedError("it has a constant with a zero point for each channel")
         return scales.float().reshape(-1, *[1] * (constants[node].dim() - 1 - axis)), 0
@@ -142,7 +143,7 @@ def _lower(b: Lowering, node: Node, value_of: Callable[[Node], Any], constants: 
             raise UnsupportedError("it is not a function of one tensor alone")
         return look_up(b, value_of(source[0]), as_function([node], constants))
     start = len(b.nodes)
-    result = found.lower(b, *map_arg(list(arguments(node).values()), value_of))  # type: ignore[misc]
+    result = found.lower(b, *map_arg(list(arguments(node).values()), value_of))
     for layer in (made for made in b.nodes[start:] if made.op in WEIGHTED):
         # Where sums cancel, calibration can ask for steps finer than one unit of the accumulator.
         unit = layer.inputs[0].q.scale * max(layer.inputs[1].q.scales) / layer.output.q.scale
@@ -218,7 +219,7 @@ def _is_tagged(node: Node) -> bool:
 
 def as_function(body: Sequence[Node], constants: Constants) -> Callable[[np.ndarray], np.ndarray]:
     def function(inputs: np.ndarray) -> np.ndarray:
-        values, x = {}, torch.from_numpy(inputs)
+        values, x = dict[Node, Any](), torch.from_numpy(inputs)
         for node in body:
             if source := copied_input(node):  # its memory format means nothing to a row of samples
                 values[node] = values.get(source, x)

@@ -6,8 +6,9 @@ import numpy as np
 from torch.fx import GraphModule, Node
 
 from ..fx.constants import Constants
-from ..fx.nodes import aten, first_input, is_float, operator_name, operator_of
-from .driver import as_function, converter_of
+from ..fx.nodes import aten, first_input, float_reason, is_float, operator_name, operator_of
+from .driver import as_function, converter_of, rule_of
+from .registry import Kind
 from .tables import UNIT_INTERVAL
 
 Range = tuple[float, float]
@@ -28,6 +29,7 @@ _SOFTMAXES = {aten.softmax, aten._softmax}
 # The share of its range by which rounding the input may move a result, at the worst point.
 _LARGEST_SHIFT = 1 / 8
 _FEWEST_STEPS = 2
+_COARSEST_LOGIT_STEP = 1
 
 
 def fragile(module: GraphModule, constants: Constants, ranges: Mapping[Node, Range]) -> dict[Node, str]:
@@ -35,14 +37,18 @@ def fragile(module: GraphModule, constants: Constants, ranges: Mapping[Node, Ran
     reasons: dict[Node, str] = {}
     for node in module.graph.nodes:
         family = getattr(operator_of(node), "overloadpacket", None)
-        if node in constants or node not in ranges or not converter_of(node):
+        if node in constants or node not in ranges or not converter_of(node) or first_input(node) not in ranges:
             continue
         if family in _SOFTMAXES and (peak := ranges[node][1]) < _FEWEST_STEPS * UNIT_INTERVAL.scale:
             reason = f"a softmax's results were at most {peak:.2g} in calibration, and int8 gives them steps of 1/256"
             reasons |= dict.fromkeys([node, *node.users], reason)
+        elif family in _SOFTMAXES and (step := _step(ranges[first_input(node)])) > _COARSEST_LOGIT_STEP:
+            reason = f"int8 would give a softmax's inputs steps of {step:.3g}, as when a mask was added to them"
+            reasons |= dict.fromkeys([*_back_through_moves(first_input(node)), node], reason)
         elif family in _EXTREMES and _is_lost_in_input(node, ranges):
             reasons[node] = "its results are under two of its input's steps in size, and it has to keep that scale"
-        elif family in _WITH_POLES and (span := ranges.get(first_input(node))) and _is_steep(node, constants, ranges):
+        elif family in _WITH_POLES and not float_reason(node) and _is_steep(node, constants, ranges):
+            span = ranges[first_input(node)]
             reason = f"{operator_name(node)} is too steep for int8 somewhere between {span[0]:.3g} and {span[1]:.3g}"
             reasons |= dict.fromkeys([*_makers_of_small_values(node, ranges), node, *node.users], reason)
     return {node: reason for node, reason in reasons.items() if node.op == "call_function" and node not in constants}
@@ -50,6 +56,11 @@ def fragile(module: GraphModule, constants: Constants, ranges: Mapping[Node, Ran
 
 def _step(span: Range) -> float:
     return (max(span[1], 0) - min(span[0], 0)) / 255
+
+
+def _back_through_moves(node: Node) -> list[Node]:
+    only_moves = converter_of(node) and rule_of(node).kind in (Kind.MOVES, Kind.RENAMES)
+    return [*(_back_through_moves(first_input(node)) if only_moves else ()), node]
 
 
 def _is_lost_in_input(node: Node, ranges: Mapping[Node, Range]) -> bool:

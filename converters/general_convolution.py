@@ -87,7 +87,7 @@ def by_phases(
     spatial = weight.dim() - 2
     weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
     sides = zip(*map(partial(per_axis, count=spatial), (stride, padding, output_padding, dilation)))
-    pads, crops = [], []
+    pads, crops = list[int](), []
     for axis, (step, crop, extra, gap) in enumerate(sides, start=2):
         span = (weight.shape[axis] - 1) * gap + 1
         size = (x.shape[axis] - 1) * step + span - 2 * crop + extra

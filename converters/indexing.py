@@ -173,7 +173,7 @@ for _op in (aten.diagonal.default, aten.gather.default):
 @decomposition(aten.rot90.default)
 def rotate(x: Tensor, turns: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     """`flip` and `transpose`."""
-    flipped = x.flip([[], dims[1:], dims, dims[:1]][turns % 4])
+    flipped = aten.flip(x, [(), dims[1:], dims, dims[:1]][turns % 4])
     return flipped.transpose(*dims) if turns % 2 else flipped
 
 

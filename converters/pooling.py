@@ -79,7 +79,7 @@ def average(b: Lowering, x: Tensor, windows: Sequence[Window], count_pad: bool =
         x = b.pad(x, [(0, 0), *((w.before, w.before) for w in windows), (0, 0)])
         windows, count_pad = [w.padded(0, w.after - w.before) for w in windows], False
     windows = [w.reaching(size) for w, size in zip(windows, x.shape[1:3])]
-    options = {"kernel": tuple(w.kernel for w in windows), "stride": tuple(w.stride for w in windows)}
+    options: dict[str, Any] = {"kernel": tuple(w.kernel for w in windows), "stride": tuple(w.stride for w in windows)}
     if not count_pad and any(w.before or w.after for w in windows):
         if any(w != w.same(size) for w, size in zip(windows, x.shape[1:3])):
             raise UnsupportedError("it leaves its padding out of the mean, and that padding is not TFLite's SAME")

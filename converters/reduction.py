@@ -18,7 +18,7 @@ from .registry import SELECTS, Rule, converter, decomposition
 from .values import Value, contiguous
 from .weights import Weights, multiply_rows
 
-Dims = int | Sequence[int] | None
+Dims = int | list[int] | None
 # Beyond this many weights, all of them ones, a transpose is the lesser evil.
 _MOST_ONES = 16384
 

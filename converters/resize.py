@@ -29,7 +29,7 @@ def along(x: Tensor, axis: int, linear_map: Callable[[Tensor], Tensor]) -> Tenso
     return x if torch.equal(matrix, torch.eye(size)) else F.linear(x.transpose(axis, -1), matrix).transpose(axis, -1)
 
 
-def _resize(b: Lowering, op: Op, x: Value, factors: Factors, **flags: bool) -> Value:
+def _resize(b: Lowering, op: Op, x: Value, factors: Factors, **flags: Any) -> Value:
     old, new = x.shape[2:], b.shape[2:]
     if old == new:
         return x

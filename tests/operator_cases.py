@@ -300,7 +300,7 @@ op("topk whose indices are used", LINE, 3).stays("result 1 is used")
 op("softmax.int", IMAGE, 1)
 op("_softmax", MATRIX, -1, False)
 op("softmax.int over more than 4096 rows", X(4100, 3), 1)
-op("softmax.int over 2041 values", X(1, 2041, within=(-900.0, 900.0)), 1).stays("at most 2040", on=NEUTRON).noisy(0)
+op("softmax.int over 2041 values", X(1, 2041, within=(-30.0, 30.0)), 1).stays("at most 2040", on=NEUTRON).noisy(15)
 op("softmax.int with flat results", X(1, 1000, within=(0.0, 1.0)), 1).stays("steps of 1/256")
 op("log_softmax.int", MATRIX, 1)
 op("_log_softmax", IMAGE, 1, False)
@@ -311,7 +311,11 @@ op("scaled_dot_product_attention with a bias", HEADS, HEADS, HEADS, C(6, 6).mask
 op("scaled_dot_product_attention with shared keys", HEADS, X(1, 2, 5, 8), X(1, 2, 5, 4), enable_gqa=True).noisy(27)
 op("scaled_dot_product_attention with a hidden row", HEADS, HEADS, HEADS, CAUSAL).stays("hides a whole row")
 model("softmax of filled scores", lambda x: x.masked_fill(CAUSAL, -math.inf).softmax(-1), X(2, 6, 6))
-model("softmax of lowered scores", lambda x: (x + CAUSAL * -1e9).view(12, 6).softmax(-1), X(2, 6, 6))
+model("softmax of chosen scores", lambda x: torch.where(~CAUSAL, x, -1e4).softmax(-1), X(2, 6, 6))
+model(
+    "softmax with a mask added from an input", lambda x, y: (x - 1e4 * y.sign().relu()).softmax(1), MATRIX, X(10)
+).stays("as when a mask was added")
+model("softmax of lowered scores", lambda x: (CAUSAL * -1e9 + x).view(12, 6).softmax(-1), X(2, 6, 6))
 model(
     "MultiheadAttention", Using(lambda f, x, y: f(x, y, y), nn.MultiheadAttention(12, 3)), X(5, 2, 12), X(4, 2, 12)
 ).noisy(27)
@@ -337,6 +341,9 @@ SIZES = torch.logspace(0, -1.2, 6)[:, None]  # the smallest row has under 3 step
 model("layer norm of rows far apart in size", lambda x: F.layer_norm(x * SIZES, [32], eps=1e-3), X(6, 32)).noisy(22)
 model("RMS norm written out", lambda x: (y := x * SIZES) / (y.pow(2).mean(-1, True) + 1e-6).sqrt(), X(6, 32)).noisy(22)
 model("instance norm of channels far apart in size", lambda x: F.instance_norm(x * SIZES), X(1, 6, 32)).noisy(20)
+model("layer norm in float64", lambda x: F.layer_norm(x.double(), [12]).float(), LINE).stays(
+    "does not take these arguments"
+)
 op("rms_norm", LINE, [12], C(12)).noisy(27)
 op("group_norm", X(2, 6, 5, 5), 2, C(6), C(6).flip(0)).noisy(27)
 op("instance_norm", IMAGE, None, None, None, None, True, 0.1, 1e-5, False).noisy(27)

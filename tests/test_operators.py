@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 import nxp_backend
 from benchmarks.judge import IMX93 as VELA_OPTIONS
+from benchmarks.zoo import samples
 from nxp_backend.converters.registry import CONVERTERS, DECOMPOSITIONS
 from nxp_backend.tflite import without_plans
 
@@ -123,3 +124,11 @@ def test_a_mean_that_cancels_validates():
     compiled, data = compile_fast(model, [(12, 16)])
     assert_whole(compiled)
     compiled.validate(data)
+
+
+def test_a_query_that_sees_nothing_gives_zeros():
+    model, mask = Function(lambda x, mask: F.scaled_dot_product_attention(x, x, x, mask)), torch.ones(4, 4).tril(-1) > 0
+    data = [(x, mask) for (x,) in samples([(1, 2, 4, 8)], 4)]
+    compiled = nxp_backend.compile(model, data, effort="fast")
+    assert len(compiled.partitions) == 1 and "SOFTMAX" in operators(compiled)
+    assert not compiled.run(*data[0])[0][:, :, 0].any()

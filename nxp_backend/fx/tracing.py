@@ -136,8 +136,11 @@ class Expansion:
         # Only in inference mode do composite operators such as `linear` reach the recorder whole.
         with node.graph.inserting_before(node), torch.inference_mode():
             args, kwargs = map_arg((node.args, node.kwargs), recorder.argument)
-            with recorder:
-                result = function(*args, **kwargs)
+            try:
+                with recorder:
+                    result = function(*args, **kwargs)
+            except (RuntimeError, IndexError) as error:  # PyTorch's verdict on a dtype or a rank that is out of scope
+                raise UnsupportedError(f"its decomposition does not take these arguments: {error}") from error
             if result is NotImplemented:
                 raise UnsupportedError
             results = [result if old is node else result[old.args[1]] for old in self._replaced]

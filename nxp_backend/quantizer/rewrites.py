@@ -1,6 +1,6 @@
 """Rewrites of a float graph that span several operators. Each saves an operator or a rounding."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +11,7 @@ from ..converters.attention import HIDING, masked
 from ..errors import UnsupportedError
 from ..fx.constants import Constants
 from ..fx.nodes import arguments, aten, example, first_input, float_reason, is_float, operator_of, retarget
-from ..fx.tracing import Expansion
+from ..fx.tracing import Expansion, is_constant
 from ..partitioner.options import KeepOnCpu
 
 _LAYERS = {aten.conv1d, aten.conv2d, aten.conv3d, aten.linear}
@@ -48,20 +48,33 @@ def merge_reciprocal_roots(module: GraphModule, keep: KeepOnCpu) -> None:
 
 def bound_masks(module: GraphModule, constants: Constants, keep: KeepOnCpu) -> None:
     """Before: softmax(scores with minus infinity, or nearly, in places).  After: softmax(`masked` scores)."""
-    for node in _nodes(module, keep, aten.masked_fill, aten.add):
-        if not _goes_only_to_softmax(node):
-            continue
-        scores, mask, extra = arguments(node).values()
-        if scores in constants or example(scores).shape != example(node).shape:
-            continue
-        if _family(node) is aten.masked_fill and isinstance(extra, int | float) and extra <= HIDING:
-            function = lambda x, hidden, *_: masked(x, hidden, hides=True)  # noqa: E731
-        elif _family(node) is aten.add and extra == 1 and mask in constants and constants[mask].min() <= HIDING:
-            function = lambda x, bias, **_: masked(x, bias)  # noqa: E731
-        else:
-            continue
-        with suppress(UnsupportedError):
-            Expansion(node, function, constants).commit()
+    for node in _nodes(module, keep, aten.masked_fill, aten.add, aten.where):
+        if _goes_only_to_softmax(node):
+            with suppress(UnsupportedError):
+                Expansion(node, _MASKINGS[_family(node)], constants).commit()
+
+
+def _hides(value: torch.Tensor | float) -> bool:
+    value = torch.as_tensor(value)
+    return is_constant(value) and bool(value.max() <= HIDING)
+
+
+def _added(x: torch.Tensor, y: torch.Tensor | float, alpha: float = 1) -> torch.Tensor:
+    scores, mask = (torch.as_tensor(y), x) if is_constant(x) else (x, torch.as_tensor(y))
+    return masked(scores, mask) if alpha == 1 and is_constant(mask) and _hides(mask.min()) else NotImplemented
+
+
+def _chosen(condition: torch.Tensor, x: Any, y: Any) -> torch.Tensor:
+    scores, other = (y, x) if _hides(x) else (x, y)
+    fits = _hides(other) and isinstance(scores, torch.Tensor) and scores.dim()
+    return masked(scores, condition, hides=other is x) if fits else NotImplemented
+
+
+_MASKINGS: dict[Any, Callable[..., torch.Tensor]] = {
+    aten.add: _added,
+    aten.where: _chosen,
+    aten.masked_fill: lambda x, mask, value: _chosen(mask, value, x),
+}
 
 
 def _goes_only_to_softmax(node: Node) -> bool:

@@ -5,7 +5,7 @@ variance's. Its rounding errors do no harm, because the second pass normalizes w
 """
 
 from collections.abc import Mapping
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch.fx import GraphModule, Node
@@ -43,7 +43,7 @@ def _averaging(root: Node, constants: Constants) -> list[Node] | None:
     if others or product.target is not aten.mul.Tensor or len(product.all_input_nodes) != 2:
         return None
     (x,) = (source for source in product.all_input_nodes if source is not root)
-    chain, node = [], first_input(root)
+    chain, node = list[Node](), first_input(root)
     while not _squares(node, x):
         sources = [source for source in node.all_input_nodes if source not in constants]
         is_affine = getattr(operator_of(node), "overloadpacket", None) in _AFFINE and node.args.count(node.args[0]) == 1
@@ -63,11 +63,10 @@ def _squares(node: Node, x: Node) -> bool:
 def _twice(
     chain: list[Node], constants: Constants, gain_at: int, variances: Range, *factors: torch.Tensor
 ) -> torch.Tensor:
-    def average(values: torch.Tensor) -> torch.Tensor:
-        for node in chain:
-            values = call(node, lambda source, values=values: constants[source] if source in constants else values)  # noqa: SIM401
-        return values
+    def apply(values: torch.Tensor, node: Node) -> torch.Tensor:
+        return call(node, lambda source: constants[source] if source in constants else values)  # noqa: SIM401
 
+    average = partial(reduce, apply, chain)
     x = factors[1 - gain_at]
     gain = (average(x.abs()) + _FLOOR * variances[1] ** 0.5).reciprocal()
     y = x * gain
