@@ -45,7 +45,7 @@ class CompiledModel:
         self._runner.reset()
 
     def validate(self, samples: Iterable[Any]) -> None:
-        """Raises `ValidationError`, naming the first operator that disagrees with PyTorch. `run`'s state is untouched."""
+        """Raises `ValidationError`, naming the first operator that disagrees with PyTorch. State is untouched."""
         validate(self.lowered, self.partitions, samples)
 
     def diagnose(self, samples: Iterable[Any] | None = None) -> Diagnosis:

@@ -64,7 +64,7 @@ def fitted(items: Iterable[Any], signature: Signature, purpose: str) -> Iterator
 
 def _split(tensors: Sequence[torch.Tensor], specs: Sequence[TensorSpec]) -> Iterable[Sequence[torch.Tensor]]:
     """Cuts a batch into the model's own batches, and drops what is left over. Inputs that already fit are repeated."""
-    pieces = {}
+    pieces: dict[int, list[torch.Tensor]] = {}
     for index, (tensor, spec) in enumerate(zip(tensors, specs)):
         axes = [axis for axis, (have, want) in enumerate(zip(tensor.shape, spec.shape)) if have != want]
         # The batch comes first, except in a recurrent layer's state, which is split only beside another input.

@@ -41,7 +41,10 @@ class Call:
         # A scalar has one axis in the file.
         arrays = [np.atleast_1d(x.numpy().transpose(order)) for x, order in zip(inputs, self._input_orders)]
         results = self._simulator.run(*arrays)
-        return [torch.from_numpy(y.transpose(order) if order else y.reshape(())) for y, order in zip(results, self._output_orders)]
+        return [
+            torch.from_numpy(y.transpose(order) if order else y.reshape(()))
+            for y, order in zip(results, self._output_orders)
+        ]
 
 
 @torch.library.impl(_library, "partition", "CPU")

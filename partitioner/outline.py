@@ -38,7 +38,7 @@ def output_names(module: GraphModule) -> list[str]:
 
 
 class Boundaries:
-    """Orders, names and lays out a partition's ports: the model's own inputs and outputs first, in the model's order."""
+    """Orders, names and lays out a partition's ports: the model's own inputs and outputs first, in their order."""
 
     def __init__(self, module: GraphModule) -> None:
         self._inputs = {node: index for index, node in enumerate(placeholders(module.graph))}

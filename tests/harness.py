@@ -49,7 +49,9 @@ def export_script(model, data, route="lower", target="imxrt700", quantizer=None,
     """What an existing export script does, by either of ExecuTorch's routes. Gives the `.pte` and the partitioner."""
     from executorch.exir import to_edge, to_edge_transform_and_lower
 
-    program = torch.export.export(quantized_by_pt2e(model, data, quantizer or nxp_backend.NxpQuantizer(target)), data[0])
+    program = torch.export.export(
+        quantized_by_pt2e(model, data, quantizer or nxp_backend.NxpQuantizer(target)), data[0]
+    )
     partitioner = nxp_backend.NxpPartitioner(target=target)
     if route == "lower":
         edge = to_edge_transform_and_lower(program, partitioner=[partitioner, *after])

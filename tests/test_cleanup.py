@@ -102,7 +102,9 @@ def test_a_snapshot_of_state_stays():
 
 
 def test_training_dropout_and_real_casts_stay():
-    module = torch.export.export(Function(lambda x: F.dropout(x.double(), training=True)), samples(IMAGE, 1)[0]).module()
+    module = torch.export.export(
+        Function(lambda x: F.dropout(x.double(), training=True)), samples(IMAGE, 1)[0]
+    ).module()
     assert names(nxp_backend.CleanupPass()(module).graph_module) == ["to", "dropout"]
 
 

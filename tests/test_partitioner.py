@@ -128,7 +128,9 @@ def test_to_backend_refuses_to_leave_a_cpu_kernel_that_would_give_wrong_values()
 
 def test_several_methods():
     models, data = {"forward": classifier(), "features": classifier()[:2].eval()}, zoo.samples(IMAGE, 8)
-    programs = {name: torch.export.export(nxp_backend.quantize(m, data, effort="fast"), data[0]) for name, m in models.items()}
+    programs = {
+        name: torch.export.export(nxp_backend.quantize(m, data, effort="fast"), data[0]) for name, m in models.items()
+    }
     pte = to_edge_transform_and_lower(programs, partitioner=[nxp_backend.NxpPartitioner()]).to_executorch().buffer
     for name, model in models.items():
         assert len(read(pte).methods[name].partitions) == 1

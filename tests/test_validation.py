@@ -16,7 +16,9 @@ from .harness import Function, channels_last, compile_fast
 def compiled():
     torch.manual_seed(0)
     layers = [nn.Conv2d(4, 4, 3, padding=1) for _ in range(3)]
-    return compile_fast(Function(lambda f, g, h, x: h(g(y := f(x).relu()) - y), *layers), [(1, 4, 6, 6)], 2, channels_last)
+    return compile_fast(
+        Function(lambda f, g, h, x: h(g(y := f(x).relu()) - y), *layers), [(1, 4, 6, 6)], 2, channels_last
+    )
 
 
 def plant(monkeypatch, fault):

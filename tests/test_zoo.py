@@ -6,7 +6,15 @@ import pytest
 import nxp_backend
 from benchmarks import zoo
 
-from .harness import assert_close, assert_equal, assert_equals_micro, assert_whole, channels_last, compile_fast, float_results
+from .harness import (
+    assert_close,
+    assert_equal,
+    assert_equals_micro,
+    assert_whole,
+    channels_last,
+    compile_fast,
+    float_results,
+)
 from .micro import run_litert
 
 

@@ -73,7 +73,7 @@ class Constants:
 
     def fold(self) -> None:
         """Stores each computed constant. Quantized ones stay as they are, for whoever reads their scales."""
-        graph, quantized = self.module.graph, set()
+        graph, quantized = self.module.graph, set[Node]()
         for node in [node for node in graph.nodes if node in self and node.op == "call_function"]:
             if "quantize" in str(node.target) or quantized.intersection(node.all_input_nodes):
                 quantized.add(node)

@@ -76,7 +76,7 @@ def zeros_for(node: Node) -> Any:
     like = example(node)
     if not isinstance(like, torch.Tensor):
         return like
-    order = sorted(range(like.dim()), key=lambda axis: -like.stride(axis))
+    order = sorted(range(like.dim()), key=lambda axis: -like.stride()[axis])
     return torch.empty_permuted(like.shape, order, dtype=like.dtype).zero_()
 
 
