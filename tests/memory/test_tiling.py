@@ -111,7 +111,7 @@ def test_a_wide_layer_before_a_global_mean_runs_in_groups_of_channels():
 def test_more_bands_than_a_concatenation_takes():
     net = Net()
     graph = net.finish(net.conv(net.conv(net.conv(net.image(200, 32, 1), 64), 64, 3), 1))
-    planned = plan(graph, TARGET, budget=90_000)
+    planned = plan(graph, TARGET, budget=105_000)
     assert count(planned, Op.CONV_2D) > 3 * 10
     assert max(len(node.inputs) for node in planned.graph.nodes) == 10
     assert_exact(graph, planned)
