@@ -93,15 +93,17 @@ def lower_together(b: Lowering, body: Sequence[Node], values: dict[Node, Any], c
         values[node] = _lower(b, node, lambda n: constant_of(n, constants) if n in constants else values[n], constants)
 
 
-def refusal(node: Node, target: Target, constants: Constants) -> str | None:
+def refusal(
+    node: Node, target: Target, constants: Constants, given: Quantization = _STAND_IN, wanted: Quantization = _STAND_IN
+) -> str | None:
     """Why the target could not run this float node once it was quantized, or None if it could."""
     b = Lowering(target, trial=True)
-    b.goal = _STAND_IN
+    b.goal = wanted
 
     def stand_in(source: Node) -> Value | Constant:
         if source in constants:
             return Constant(constants[source].numpy(), np.ones((), np.float32))
-        quantization = _STAND_IN if is_float(source) else None
+        quantization = given if is_float(source) else None
         shape = example(source).shape
         return Value(b.input(shape or (1,), quantization), contiguous(len(shape)))
 

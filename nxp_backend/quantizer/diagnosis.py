@@ -139,5 +139,5 @@ def _loss(error: torch.Tensor, gradient: torch.Tensor) -> float:
 def _clipped(recipe: Recipe, tensor: Node, value: torch.Tensor) -> int:
     encoding = recipe.encoding(tensor)
     low, high = held_by(encoding)
-    value = value.clamp(*recipe.bounds[tensor])
+    value = value.clamp(*recipe.bounds[tensor]) * recipe.gains.get(tensor, 1)
     return int(((value < low - encoding.scale) | (value > high + encoding.scale)).sum())

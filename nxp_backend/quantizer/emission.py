@@ -6,10 +6,12 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ..fx.constants import Constants, remove_dead_nodes, remove_unused_constants
-from ..fx.nodes import derive, example
+from ..fx.nodes import aten, derive, example, first_input, stand_in
 from ..fx.qdq import DEQUANTIZE, DEQUANTIZE_CHANNELS, as_arguments, round_trip
-from .encodings import Rounded
+from .encodings import Rounded, covering, held_by, nearest
 from .recipe import Recipe
+
+_SIGMOID_REACH = 6.25  # beyond this, its int8 result no longer changes
 
 
 def emit(recipe: Recipe) -> GraphModule:
@@ -17,6 +19,11 @@ def emit(recipe: Recipe) -> GraphModule:
     scheme, constants = recipe.scheme, Constants(module)
     for node, axis in scheme.weights.items():
         _store_weights(twins[node], recipe.weights[node], axis, constants)
+    biases = recipe.biases()
+    for layer in recipe.layers:
+        with module.graph.inserting_before(twins[layer.bias]):
+            bias = biases[layer.bias] * recipe.gains.get(layer.node, torch.ones(1)).flatten()
+            twins[layer.bias].replace_all_uses_with(constants.add(bias))
     for tensor in scheme.scale_of:
         node, encoding = twins[tensor], recipe.encoding(tensor)
         if tensor in recipe.constants:
@@ -28,6 +35,9 @@ def emit(recipe: Recipe) -> GraphModule:
         for reader in tensor.users:
             if tensor in scheme.operands or tensor in scheme.operands.get(reader, ()):
                 twins[reader].replace_input_with(node, decoded)
+    for gate in scheme.operators:
+        if gate in recipe.split_gates:
+            _split_gate(gate, twins[gate], recipe, constants)
     remove_dead_nodes(module)
     remove_unused_constants(module)
     module.recompile()
@@ -55,3 +65,25 @@ def _store_weights(node: Node, weights: Rounded, axis: int | None, constants: Co
             grid = constants.add(scales), constants.add(torch.zeros_like(scales, dtype=torch.int64))
             decoded = derive(node, DEQUANTIZE_CHANNELS, stored, *grid, axis, *limits, like=example(node))
     node.replace_all_uses_with(decoded)
+
+
+def _split_gate(gate: Node, twin: Node, recipe: Recipe, constants: Constants) -> None:
+    """A 1x1 depthwise convolution undoes the gains. For a hardswish it is the whole gate, clamped by its range."""
+    source, x, is_hardswish = first_input(gate), first_input(twin), gate.target is aten.hardswish.default
+    channels, spatial = example(gate).shape[1], example(gate).dim() - 2
+    gains = recipe.gains.get(source, torch.ones(1)).flatten().expand(channels)
+    low, high = (limit / float(gains.min()) for limit in held_by(recipe.encoding(source)))
+    slope, offset = (1 / 6, 0.5) if is_hardswish else (1, 0)
+    encoding = covering(0, 1) if is_hardswish else covering(max(low, -_SIGMOID_REACH), min(high, _SIGMOID_REACH))
+    weight = (slope / gains).reshape(channels, 1, *[1] * spatial)
+    with twin.graph.inserting_before(twin):
+        parameters = constants.add(weight), constants.add(torch.full([channels], float(offset)))
+        convolve, ones = aten.conv2d.default if spatial == 2 else aten.conv1d.default, [1] * spatial
+        plain = derive(twin, convolve, x, *parameters, ones, [0] * spatial, ones, channels, like=example(twin))
+    _store_weights(parameters[0], nearest(weight, 0), 0, constants)
+    decoded = round_trip(plain, encoding)
+    if is_hardswish:
+        with twin.graph.inserting_before(twin):
+            twin.replace_all_uses_with(derive(twin, aten.mul.Tensor, x, decoded, like=example(twin)))
+    else:
+        twin.replace_input_with(x, decoded)

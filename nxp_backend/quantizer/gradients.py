@@ -32,7 +32,7 @@ def goals(module: GraphModule) -> list[Node]:
 def probe(
     module: GraphModule, samples: Iterable[Sequence[torch.Tensor]], power: dict[Node, float]
 ) -> Iterator[tuple[Values, Values]]:
-    """Each sample's float values and their gradients. Noise comes out relative to the `power` of the goals, as a mean."""
+    """Each sample's float values and their gradients. Noise comes out relative to the goals' `power`."""
     runner, generator = Runner(module), torch.Generator().manual_seed(0)
     values: Values = {}
 
@@ -67,14 +67,18 @@ def _backward(values: Values, directions: Values) -> Values:
 
 
 def power_of_goals(module: GraphModule, samples: Iterable[Sequence[torch.Tensor]]) -> dict[Node, float]:
-    """The mean over the samples of each goal's sum of squares. Goals that are always zero are left out."""
-    runner, wanted, powers = Runner(module), set(goals(module)), defaultdict(list)
+    """For one sample, and about the mean, which carries no news. Goals that are always zero are left out."""
+    runner, wanted, values = Runner(module), set(goals(module)), defaultdict(list)
 
     def add(node: Node, value: Any) -> Any:
         if node in wanted:
-            powers[node].append(float(value.nan_to_num(0, 0, 0).double().square().sum()))
+            values[node].append(value.nan_to_num(0, 0, 0).flatten())
         return value
 
     for sample in samples:
         runner(sample, add)
-    return {goal: sum(each) / len(each) for goal, each in powers.items() if any(each)}
+    powers = {}
+    for goal, each in values.items():
+        joined = torch.cat(each).double()
+        powers[goal] = float((joined - joined.mean()).square().sum() or joined.square().sum()) / len(each)
+    return {goal: power for goal, power in powers.items() if power}

@@ -11,6 +11,7 @@ from ..fx.nodes import first_input
 from ..fx.runner import Runner
 from ..ir import Quantization
 from .encodings import Rounded, covering, nearest
+from .layers import Layer
 from .ranges import Range, hull, unsaturated
 from .scheme import Scale, Scheme
 
@@ -23,7 +24,13 @@ class Recipe:
     encodings: Mapping[Scale, Quantization]
     weights: Mapping[Node, Rounded]
     # Bounds beyond which a tensor may be clipped for free.
-    bounds: Mapping[Node, Range] = field(default_factory=dict)
+    bounds: Mapping[Node, Range]
+    layers: tuple[Layer, ...] = ()
+    # A tensor is stored times its gains, and `weights` have them built in. Everything else is in the float graph's units.
+    gains: Mapping[Node, torch.Tensor] = field(default_factory=dict)
+    shifts: Mapping[Node, torch.Tensor] = field(default_factory=dict)  # what is added to each layer's bias
+    # Each hardswish or sigmoid whose gate is computed apart, from a copy of its input without gains.
+    split_gates: frozenset[Node] = frozenset()
 
     def encoding(self, tensor: Node) -> Quantization:
         return self.encodings[self.scheme.scale_of[tensor]]
@@ -32,15 +39,22 @@ class Recipe:
         """What is left of `value` once it is stored as `tensor`."""
         encoding = self.encoding(tensor)
         low, high = (limit - encoding.zero_point for limit in encoding.limits)
-        return (value * (1 / encoding.scale)).round_().clamp_(low, high).mul_(encoding.scale)
+        step = encoding.scale / self.gains.get(tensor, 1)
+        return (value * (1 / step)).round_().clamp_(low, high).mul_(step)
 
     def real_weights(self) -> dict[Node, torch.Tensor]:
-        return {node: rounded.real for node, rounded in self.weights.items()}
+        real = {node: rounded.real for node, rounded in self.weights.items()}
+        for layer in self.layers:
+            real[layer.weight] = layer.ungrouped(layer.grouped(real[layer.weight]) / layer.weight_gains(self.gains))
+        return real
+
+    def biases(self) -> dict[Node, torch.Tensor]:
+        return {layer.bias: self.constants[layer.bias] + self.shifts.get(layer.node, 0) for layer in self.layers}
 
     def runner(self) -> Runner:
         """Has the quantized constants. Its caller rounds the activations."""
         operands = {n: self.rounded(n, self.constants[n]) for n in self.scheme.scale_of if n in self.constants}
-        return Runner(self.module, constants=operands | self.real_weights())
+        return Runner(self.module, constants=operands | self.real_weights() | self.biases())
 
 
 def plain(module: GraphModule, constants: Constants, scheme: Scheme, ranges: Mapping[Node, Range]) -> Recipe:

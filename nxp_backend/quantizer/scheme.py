@@ -1,6 +1,7 @@
 """Decides, from the converters' rules, which tensors become integers and which of them share a scale."""
 
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 import torch
@@ -16,6 +17,8 @@ from ..ir import Quantization
 from ..targets import Target
 from ..targets.limits import SAME_QUANTIZATION
 from ..targets.neutron import ZERO_POINTS_OF_ZERO
+
+_REQUANTIZES = "nxp_requantizes"
 
 
 @dataclass(eq=False)
@@ -39,14 +42,17 @@ class Scheme:
         return list(dict.fromkeys(self.scale_of.values()))
 
 
-def plan(module: GraphModule, target: Target, constants: Constants) -> Scheme:
-    """`module` must be normalized. It gains an `alias` wherever a tensor has to be requantized."""
-    return _Planner(module, target, constants).scheme()
+def plan(module: GraphModule, target: Target, constants: Constants, rescaling: Container[Node] = ()) -> Scheme:
+    """`module` must be normalized. It gains an `alias` wherever a tensor has to be requantized.
+
+    The operators in `rescaling` get a scale of their own, though their rule would share one.
+    """
+    return _Planner(module, target, constants, rescaling).scheme()
 
 
 class _Planner:
-    def __init__(self, module: GraphModule, target: Target, constants: Constants) -> None:
-        self.module, self.target, self.constants = module, target, constants
+    def __init__(self, module: GraphModule, target: Target, constants: Constants, rescaling: Container[Node]) -> None:
+        self.module, self.target, self.constants, self.rescaling = module, target, constants, rescaling
         self.groups = Groups[Node]()
         self.fixed: dict[Node, Quantization] = {}  # by leader
         self.symmetric: list[Node] = []
@@ -121,8 +127,9 @@ class _Planner:
             self.symmetric += operands
         results = [] if is_getitem(node) else [user for user in node.users if is_getitem(user)] or [node]
         results = [result for result in results if is_float(result) and not _is_fused(result, chosen)]
-        if rule.shares_scale or (rule.bound_by and self.target.demands(rule.bound_by, SAME_QUANTIZATION)):
-            if len(set(map(self._fixed, operands))) > 1 or _adds_values(node):
+        shares = rule.shares_scale or (rule.bound_by and self.target.demands(rule.bound_by, SAME_QUANTIZATION))
+        if shares and node not in self.rescaling and not node.meta.get(_REQUANTIZES):
+            if len(set(map(self._fixed, operands))) > 1 or adds_values(node):
                 operands = [self._free(operand, node) for operand in operands]
             for tensor in (*operands[1:], *results):
                 self.groups.join(tensor, operands[0])
@@ -154,6 +161,7 @@ class _Planner:
         if tensor not in self.rescaled:
             with tensor.graph.inserting_after(tensor):
                 alias = self.rescaled[tensor] = derive(tensor, aten.alias.default, tensor, like=example(tensor))
+            alias.meta[_REQUANTIZES] = True  # for a later plan of the same graph
             self.operands[alias] = [tensor]
             self.results.append(alias)
         user.replace_input_with(tensor, self.rescaled[tensor])
@@ -166,5 +174,5 @@ def _is_fused(node: Node, chosen: set[Node]) -> bool:
     return not others and user in chosen and rule_of(node).takes_activation and rule_of(user).kind is Kind.CLAMPS
 
 
-def _adds_values(node: Node) -> bool:
+def adds_values(node: Node) -> bool:
     return node.target is aten.constant_pad_nd.default and arguments(node)["value"] != 0

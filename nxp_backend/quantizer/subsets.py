@@ -37,6 +37,11 @@ class Subset(Sequence[list[torch.Tensor]]):
         """At most `count` samples, from all over."""
         return replace(self, indices=sorted(self._shuffled()[:count]))
 
+    def split(self, held_back: int) -> tuple["Subset", "Subset"]:
+        """The samples to fit to, and `held_back` others to judge by."""
+        order = self._shuffled()
+        return replace(self, indices=sorted(order[:-held_back])), replace(self, indices=sorted(order[-held_back:]))
+
     def _shuffled(self) -> list[int]:
         # Not every n-th, because data often cycles through its classes or sources.
         order = torch.randperm(len(self), generator=torch.Generator().manual_seed(0)).tolist()

@@ -1,0 +1,181 @@
+"""Which channels can be multiplied by a gain that the layers around them take back, and which must share one.
+
+A layer can give each channel of its result any positive gain. That passes through whatever commutes with it, such as
+ReLU, pooling, a concatenation, a residual sum or a squeeze-and-excite product, until another layer divides it out.
+A channel that reaches anything else is pinned at a gain of 1.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from ..converters.driver import rule_of
+from ..converters.registry import Kind
+from ..fx.nodes import arguments, example, first_input, is_float, is_getitem, operator_name
+from ..fx.runner import call
+from .layers import Layer
+from .scheme import Scheme
+
+PINNED = 0
+_MOST_CHANNELS = 1 << 16
+_HOMOGENEOUS = {"relu", "leaky_relu", "prelu", "abs", "neg"}
+_SUMS = {"add", "sub", "maximum", "minimum"}
+_REDUCTIONS = {"mean", "sum", "amax", "amin"}
+
+
+@dataclass(frozen=True, eq=False)
+class Channels:
+    """`numbers` says which gain each element of a tensor has, and broadcasts against it."""
+
+    numbers: dict[Node, torch.Tensor]
+    count: int
+    # Clamps such as ReLU6, whose top stays where it is. A gain of 1 or more makes it part of the clipping to int8.
+    ceilings: dict[Node, float]
+    # The hardswish or sigmoid of each `x * gate(x)`. It lets gains pass only if one more operator undoes them for it.
+    gates: list[Node]
+
+
+def trace_channels(scheme: Scheme, layers: Mapping[Node, Layer]) -> Channels:
+    tracer = _Tracer(layers)
+    for node in scheme.operators:
+        tracer.visit(node)
+    for node in list(tracer.numbers):
+        if any(user not in scheme.operands for user in node.users):
+            tracer.pin(node)
+    return tracer.result()
+
+
+def clamp_bounds(node: Node) -> tuple[float, float]:
+    low, high = call(node, lambda _: torch.tensor([-math.inf, math.inf])).tolist()
+    return low, high
+
+
+class _Tracer:
+    def __init__(self, layers: Mapping[Node, Layer]) -> None:
+        self.layers = layers
+        self.numbers: dict[Node, Any] = {}  # a tensor that is not here is pinned
+        self.count = PINNED + 1
+        self.ties = [torch.tensor([[PINNED], [PINNED]])]
+        self.ceilings: dict[Node, float] = {}
+        self.gates: list[Node] = []
+
+    def visit(self, node: Node) -> None:
+        if layer := self.layers.get(node):
+            self._start_afresh(layer)
+        elif any(source in self.numbers for source in node.all_input_nodes):
+            if (numbers := self._through(node)) is not None:
+                self.numbers[node] = numbers
+            elif not self._is_gate(node):
+                for source in node.all_input_nodes:
+                    self.pin(source)
+
+    def pin(self, node: Node) -> None:
+        for numbers in pytree.tree_leaves(self.numbers.get(node, [])):
+            self._tie(numbers, torch.tensor(PINNED))
+
+    def result(self) -> Channels:
+        leaders, (left, right) = torch.arange(self.count), torch.cat(self.ties, 1)
+        while (leaders[left] != leaders[right]).any():
+            ends = leaders[left], leaders[right]
+            leaders = leaders.scatter_reduce(0, torch.maximum(*ends), torch.minimum(*ends), "amin")
+            leaders = leaders[leaders]
+        numbers = {node: leaders[each] for node, each in self.numbers.items() if isinstance(each, torch.Tensor)}
+        free = {node: each for node, each in numbers.items() if (each != PINNED).any()}
+        ceilings = {node: top for node, top in self.ceilings.items() if node in free}
+        return Channels(free, self.count, ceilings, [gate for gate in self.gates if first_input(gate) in free])
+
+    def _tie(self, left: torch.Tensor, right: torch.Tensor) -> None:
+        self.ties.append(torch.stack(torch.broadcast_tensors(left, right)).reshape(2, -1))
+
+    def _start_afresh(self, layer: Layer) -> None:
+        given = self.numbers.get(layer.source)
+        if given is not None and not given.numel() == given.shape[layer.axis] == example(layer.source).shape[layer.axis]:
+            self.pin(layer.source)
+        start, self.count = self.count, self.count + example(layer.node).shape[layer.axis]
+        self.numbers[layer.node] = layer.along_channels(torch.arange(start, self.count))
+
+    def _through(self, node: Node) -> Any:
+        """The numbers of the node's result, or None if gains do not commute with it."""
+        if is_getitem(node):
+            return self.numbers[first_input(node)][node.args[1]]
+        name, kind = operator_name(node).removeprefix("aten."), rule_of(node).kind
+        first = self.numbers.get(first_input(node))
+        if name in _SUMS:
+            return self._sum(node)
+        if name == "mul":
+            return self._product(node)
+        if name == "constant_pad_nd":
+            given = arguments(node)
+            return None if given["value"] else _if_uniform(first, range(-(len(given["pad"]) // 2), 0))
+        if kind in (Kind.MOVES, Kind.RENAMES):
+            return self._moved(node)
+        if first is None or not is_float(node):
+            return None
+        if name in _HOMOGENEOUS or (name == "hardswish" and self._is_gate(node)):
+            return first
+        if kind is Kind.CLAMPS:
+            low, high = clamp_bounds(node)
+            if low == 0 and 0 < high < math.inf:
+                self.ceilings[node] = high
+            return first if low == 0 and high > 0 else None
+        if "pool" in name or "upsample" in name:
+            return _if_uniform(first, [-1] if "1d" in name else [-2, -1])
+        if name in _REDUCTIONS and (axes := arguments(node).get("dim")) and _if_uniform(first, axes) is not None:
+            return first if arguments(node)["keepdim"] else first.squeeze(axes)
+        return None
+
+    def _is_gate(self, node: Node) -> bool:
+        x, name = first_input(node), operator_name(node)
+        numbers = self.numbers.get(x)
+        if not isinstance(numbers, torch.Tensor) or numbers.dim() not in (3, 4):
+            return False
+        multiplies_x = all(operator_name(u) == "aten.mul" and {*u.args} == {x, node} for u in node.users)
+        fits = name == "aten.hardswish" or (name == "aten.sigmoid" and multiplies_x)
+        if fits := fits and numbers.numel() == numbers.shape[1] == example(x).shape[1]:
+            self.gates.append(node)
+        return fits
+
+    def _widened(self, source: Any, node: Node) -> torch.Tensor | None:
+        numbers = self.numbers.get(source)
+        return None if numbers is None else numbers[(None,) * (example(node).dim() - numbers.dim())]
+
+    def _sum(self, node: Node) -> torch.Tensor | None:
+        left, right = (self._widened(source, node) for source in node.args[:2])
+        if left is None or right is None or left.shape != right.shape:
+            return None
+        self._tie(left, right)
+        return left
+
+    def _product(self, node: Node) -> torch.Tensor | None:
+        """One factor carries its gains into the result, and the other is pinned."""
+        factors = sorted((n for n in node.all_input_nodes if n in self.numbers), key=lambda n: -example(n).numel())
+        if node.args[0] is node.args[1]:
+            return None
+        for other in factors[1:]:
+            self.pin(other)
+        return self._widened(factors[0], node)
+
+    def _moved(self, node: Node) -> Any:
+        """Has the operator itself move the numbers."""
+        if not all(map(is_float, node.all_input_nodes)) and not all(n in self.numbers for n in node.all_input_nodes):
+            return None
+        pinned = torch.tensor(PINNED)
+        moved = call(node, lambda n: self.numbers.get(n, pinned).float().expand(example(n).shape).contiguous())
+        moved = pytree.tree_map(_collapsed, moved)
+        return moved if all(0 < each.numel() <= _MOST_CHANNELS for each in pytree.tree_leaves(moved)) else None
+
+
+def _if_uniform(numbers: torch.Tensor | None, axes: Any) -> torch.Tensor | None:
+    return numbers if numbers is not None and all(numbers.shape[axis] == 1 for axis in axes) else None
+
+
+def _collapsed(numbers: torch.Tensor) -> torch.Tensor:
+    for axis in reversed(range(numbers.dim())):
+        if numbers.shape[axis] > 1 and (numbers == numbers.narrow(axis, 0, 1)).all():
+            numbers = numbers.narrow(axis, 0, 1)
+    return numbers.long()

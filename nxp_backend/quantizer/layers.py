@@ -1,0 +1,99 @@
+"""Convolutions and linear layers, all seen as a matrix for each group, and a bias."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from ..converters.convolution import per_axis
+from ..fx.constants import Constants
+from ..fx.nodes import arguments, example, operator_name
+from .scheme import Scheme
+
+# The names of the input, the weights and the bias.
+_ARGUMENTS = {
+    **dict.fromkeys(["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "convolution", "linear"], ("input", "weight", "bias")),
+    "addmm": ("mat1", "mat2", "self"),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    node: Node
+    source: Node
+    weight: Node
+    bias: Node
+    groups: int
+    is_transposed: bool  # its weights have the input channel first
+
+    @property
+    def spatial(self) -> int:
+        return example(self.weight).dim() - 2
+
+    @property
+    def axis(self) -> int:
+        """Of the channels, in its input and in its result."""
+        return example(self.node).dim() - 1 - self.spatial
+
+    def along_channels(self, vector: torch.Tensor) -> torch.Tensor:
+        """Shaped to broadcast against its input or its result."""
+        return vector.reshape(*[1] * self.axis, -1, *[1] * self.spatial)
+
+    def channel_means(self, value: torch.Tensor) -> torch.Tensor:
+        others = [axis for axis in range(value.dim()) if axis != self.axis]
+        return value.mean(others) if others else value
+
+    def grouped(self, weight: torch.Tensor) -> torch.Tensor:
+        """As [group, output, input, tap]."""
+        weight = weight.transpose(0, 1) if self.is_transposed else weight
+        return weight.reshape(self.groups, len(weight) // self.groups, weight.shape[1], -1)
+
+    def ungrouped(self, grouped: torch.Tensor) -> torch.Tensor:
+        shape = example(self.weight).shape
+        return (grouped.transpose(1, 2) if self.is_transposed else grouped).reshape(shape)
+
+    def weight_gains(self, gains: Mapping[Node, torch.Tensor]) -> torch.Tensor:
+        """What undoes the gains of its input and gives its result its own. It broadcasts against grouped weights."""
+        before, after = (gains.get(node, torch.ones(self.groups)) for node in (self.source, self.node))
+        return after.reshape(self.groups, -1, 1, 1) / before.reshape(self.groups, 1, -1, 1)
+
+    def patches(self, x: torch.Tensor, count: int) -> torch.Tensor:
+        """What the weights multiply at up to `count` random places, as [group, place, input and tap]."""
+        x = x.reshape(-1, *x.shape[self.axis :])
+        if self.spatial:
+            given, kernel = arguments(self.node), example(self.weight).shape[2:]
+            strides, dilations = (per_axis(given[name], self.spatial) for name in ("stride", "dilation"))
+            spans = [dilation * (size - 1) for size, dilation in zip(kernel, dilations)]
+            if isinstance(given["padding"], str):
+                pads = [span * (given["padding"] == "same") for span in spans]
+            else:
+                pads = [2 * pad for pad in per_axis(given["padding"], self.spatial)]
+            x = F.pad(x, [side for pad in reversed(pads) for side in (pad // 2, pad - pad // 2)])
+            for axis, (span, stride, dilation) in enumerate(zip(spans, strides, dilations), start=2):
+                x = x.unfold(axis, span + 1, stride)[..., ::dilation]
+        x = x.movedim(1, 1 + self.spatial)
+        places = x.shape[: 1 + self.spatial]
+        chosen = x[torch.unravel_index(torch.randperm(places.numel())[:count], places)]
+        return chosen.reshape(len(chosen), self.groups, -1).transpose(0, 1)
+
+
+def find_layers(scheme: Scheme, constants: Constants) -> dict[Node, Layer]:
+    """Gives each layer a bias of its own, with a value for every channel. That changes no result."""
+    layers = {}
+    for node in scheme.operators:
+        name = operator_name(node).removeprefix("aten.")
+        if name not in _ARGUMENTS:
+            continue
+        given = arguments(node)
+        source, weight, bias = (given[argument] for argument in _ARGUMENTS[name])
+        groups, is_transposed = given.get("groups", 1), given.get("transposed", "transpose" in name or name == "addmm")
+        if weight not in scheme.weights or source in constants or (is_transposed and groups > 1):
+            continue
+        zeros = torch.zeros(example(weight).shape[int(is_transposed)])
+        with node.graph.inserting_before(node):
+            bias = given[_ARGUMENTS[name][2]] = constants.add(zeros if bias is None else zeros + constants[bias].flatten())
+        node.args, node.kwargs = tuple(v for k, v in given.items() if k not in ("alpha", "beta")), {}
+        layers[node] = Layer(node, source, weight, bias, groups, is_transposed)
+    return layers

@@ -1,0 +1,133 @@
+"""Predicts the noise in the outputs for any channel gains, and finds the gains with the least.
+
+A gain spreads a channel over more of its tensor's steps, and shrinks the weights that read it. The sum of both noises
+is convex in the logarithms of the gains. A soft maximum stands for the range, so a channel comes near the end of it
+only as far as its sensitivity earns that, and the others keep room for unseen data.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from ..fx.constants import Constants
+from .channels import PINNED, Channels
+from .layers import Layer
+from .profile import Profile
+from .scheme import Scale, Scheme
+
+POWER = 8  # of the norm that stands for a maximum
+WEIGHT = 1.0
+_ROUNDS = 40
+_MOST_GAIN = 1024.0
+_TINY = 1e-300
+
+
+@dataclass(frozen=True, eq=False)
+class _Weights:
+    powers: torch.Tensor  # [group, output, input]: of each kernel's largest weight, to the POWER
+    inputs: torch.Tensor  # [group, input]: gain numbers
+    outputs: torch.Tensor
+    variance: torch.Tensor  # of each input, times the taps
+    sensitivity: torch.Tensor
+
+    def noise(self, rising: torch.Tensor, falling: torch.Tensor, per_channel: bool) -> torch.Tensor:
+        peaks = (self.powers @ falling[self.inputs, None] ** -POWER)[..., 0] + _TINY
+        if not per_channel:
+            peaks = (peaks * rising[self.outputs] ** POWER).sum() * falling[self.outputs] ** -POWER
+        driven = (self.variance * rising[self.inputs] ** 2).sum(1, keepdim=True)
+        return WEIGHT * (peaks ** (2 / POWER) * driven * self.sensitivity).sum() / (12 * 127**2)
+
+
+class NoiseModel:
+    def __init__(
+        self, scheme: Scheme, constants: Constants, layers: Mapping[Node, Layer], channels: Channels, profile: Profile
+    ) -> None:
+        self.scheme, self.channels, self.profile = scheme, channels, profile
+        self.scales = scheme.scales
+        members = [(i, node) for i, scale in enumerate(self.scales) for node in scale.tensors if node in profile.reach]
+        # One entry for each channel of each tensor.
+        self._numbers = torch.cat([self.numbers(node) for _, node in members])
+        self._scale = torch.cat([torch.full_like(self.numbers(node), index) for index, node in members])
+        self._reach = torch.cat([profile.reach[node] for _, node in members], 1).double()
+        self._sensitivity = torch.cat([profile.sensitivity[node] for _, node in members]).double()
+        self._fixed = torch.tensor([scale.fixed.scale if scale.fixed else 0 for scale in self.scales])
+        self._is_symmetric = torch.tensor([scale.symmetric for scale in self.scales])
+        self._weights = {layer: self._describe(layer, constants[layer.weight]) for layer in layers.values()}
+
+    def numbers(self, node: Node) -> torch.Tensor:
+        return self.channels.numbers.get(node, torch.tensor(PINNED)).flatten()
+
+    def ranges(self, gains: torch.Tensor) -> dict[Scale, tuple[float, float]]:
+        return {scale: (-low, high) for scale, (low, high) in zip(self.scales, self._sides(gains).T.tolist())}
+
+    def activation_noise(self, gains: torch.Tensor) -> torch.Tensor:
+        """For each scale."""
+        return self._rounding_noise(self._sides(gains), gains)
+
+    def weight_noise(self, layer: Layer, gains: torch.Tensor, per_channel: bool | None = None) -> torch.Tensor:
+        per_channel = self.scheme.weights[layer.weight] is not None if per_channel is None else per_channel
+        return self._weights[layer].noise(gains, gains, per_channel)
+
+    def total(self, gains: torch.Tensor) -> float:
+        return float(self.activation_noise(gains).sum() + sum(self.weight_noise(layer, gains) for layer in self._weights))
+
+    def best_gains(self, is_free: torch.Tensor) -> torch.Tensor:
+        """Each round balances what a gain adds to the noise as it rises against what it takes away."""
+        gains = torch.ones(self.channels.count, dtype=torch.float64)
+        for _ in range(_ROUNDS if is_free.any() else 0):
+            rising, falling = (gains.clone().requires_grad_() for _ in range(2))
+            with torch.enable_grad():
+                added, saved = torch.autograd.grad(self._soft_total(rising, falling), (rising, falling))
+            floor = 1e-9 * (added * gains).mean() / gains + _TINY
+            gains = gains * ((floor - saved) / (floor + added)) ** (1 / (POWER + 2))
+            gains = self._under_ceilings(gains.clamp(1 / _MOST_GAIN, _MOST_GAIN).where(is_free, 1), is_free)
+        return gains
+
+    def _describe(self, layer: Layer, weight: torch.Tensor) -> _Weights:
+        grouped = layer.grouped(weight)
+        groups, outputs, inputs, taps = grouped.shape
+        variance = self.profile.input_variance[layer].double()
+        if (reach := self.profile.reach.get(layer.source)) is not None and reach.shape[1] == len(variance):
+            variance = variance.maximum((reach.sum(0) / 32) ** 2)  # for a channel that has yet to fire
+        return _Weights(
+            grouped.abs().amax(3).double() ** POWER,
+            self.numbers(layer.source).expand(groups * inputs).reshape(groups, -1),
+            self.numbers(layer.node).expand(groups * outputs).reshape(groups, -1),
+            variance.reshape(groups, -1) * taps,
+            self.profile.output_sensitivity[layer].double().reshape(groups, -1),
+        )
+
+    def _zeros(self) -> torch.Tensor:
+        return torch.zeros(2, len(self.scales), dtype=torch.float64)
+
+    def _sides(self, gains: torch.Tensor) -> torch.Tensor:
+        return self._zeros().scatter_reduce(1, self._scale.expand(2, -1), self._reach * gains[self._numbers], "amax")
+
+    def _rounding_noise(self, sides: torch.Tensor, gains: torch.Tensor) -> torch.Tensor:
+        steps = torch.where(self._is_symmetric, 2 * sides.amax(0), sides.sum(0)) / 255
+        weights = self._zeros()[0].index_add(0, self._scale, self._sensitivity / gains[self._numbers] ** 2)
+        return steps.where(self._fixed == 0, self._fixed) ** 2 / 12 * weights
+
+    def _soft_total(self, rising: torch.Tensor, falling: torch.Tensor) -> torch.Tensor:
+        powers = self._zeros().index_add(1, self._scale, (self._reach * rising[self._numbers]) ** POWER)
+        total = self._rounding_noise((powers + _TINY) ** (1 / POWER), falling).sum()
+        for layer, weights in self._weights.items():
+            per_channel = self.scheme.weights[layer.weight] is not None
+            if weights.powers.shape[2] > 1 or not per_channel:  # a depthwise layer takes any gains for free
+                total = total + weights.noise(rising, falling, per_channel)
+        return total
+
+    def _under_ceilings(self, gains: torch.Tensor, is_free: torch.Tensor) -> torch.Tensor:
+        """Lifts each bounded clamp's channels until one fills the range, then keeps all they reach below the bound."""
+        room = {node: top / self.profile.reach[node][1].double() for node, top in self.channels.ceilings.items()}
+        for node, most in room.items():
+            numbers = self.numbers(node)
+            if is_free[numbers].all():
+                gains[numbers] *= (most / gains[numbers]).min().clamp(max=_MOST_GAIN)
+        for node, most in room.items():
+            numbers = self.numbers(node)
+            gains = gains.scatter_reduce(0, numbers, most, "amin")
+            gains[numbers] = gains[numbers].clamp(min=1)
+        return gains

@@ -1,0 +1,143 @@
+"""For each channel of each tensor: how far its values may reach, and how much an error in it matters."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ..converters.driver import rule_of
+from ..converters.registry import Kind
+from ..fx.nodes import first_input, operator_name
+from ..fx.runner import Runner
+from ..progress import track
+from .channels import Channels, clamp_bounds
+from .gradients import power_of_goals, probe
+from .layers import Layer
+from .recipe import Recipe
+from .scheme import adds_values
+from .subsets import Subset
+
+# Room for unseen data, in standard deviations of a sample's extreme, and at most as a factor on the whole tensor.
+DEVIATIONS = 3.0
+MOST_HEADROOM = 1.25
+# A channel that never fired in calibration is still taken to fire this often, and this far across its input's spread.
+LEAST_ACTIVITY = 0.02
+LEAST_REACH = 0.1
+COHERENCE = 0.0
+_PROBED_SAMPLES = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    """Noise is relative to the power of the outputs."""
+
+    reach: dict[Node, torch.Tensor]  # [2, channel]: how far below zero, and how far above
+    sensitivity: dict[Node, torch.Tensor]  # the noise from errors of unit power in each channel
+    input_variance: dict[Layer, torch.Tensor]
+    output_sensitivity: dict[Layer, torch.Tensor]
+    most: dict[Node, torch.Tensor]  # [2, 1]: beyond this, a tensor cannot go or does not matter
+
+    def widened(self, factors: Mapping[Node, float]) -> "Profile":
+        return replace(self, reach={n: (each * factors[n]).minimum(self.most[n]) for n, each in self.reach.items()})
+
+
+def profile(recipe: Recipe, layers: Mapping[Node, Layer], channels: Channels, data: Subset, fit: Subset) -> Profile:
+    """The reach covers all the `data`. The rest is from `fit` alone."""
+    scheme = recipe.scheme
+    tensors = [n for n in scheme.scale_of if n not in recipe.constants and not _only_moves(n, recipe)]
+    reach, most = _reach(recipe, tensors, channels, data)
+    sensitivity = {node: torch.zeros(reach[node].shape[1]) for node in tensors}
+    means, squares, outputs = ({layer: torch.zeros(()) for layer in layers.values()} for _ in range(3))
+    samples = fit.spread(_PROBED_SAMPLES)
+    probed = probe(recipe.module, samples, power_of_goals(recipe.module, samples.spread(8)))
+    for values, gradients in track(probed, "Finding what is sensitive", len(samples)):
+        for node in filter(lambda node: _rounds(node, recipe), tensors):
+            gradient, is_active = gradients[node], (values[node] != 0).float()  # zero is always exact
+            weighted = gradient.square() * is_active.clamp(min=LEAST_ACTIVITY)
+            sensitivity[node] += _by_channel(torch.sum, weighted, channels.numbers.get(node)) / len(samples)
+            if COHERENCE and gradient.dim() > 2:
+                coherent = (gradient * is_active).sum([*range(2, gradient.dim())], keepdim=True).square()
+                if node not in channels.numbers or channels.numbers[node].shape[2:].numel() == 1:
+                    sensitivity[node] += COHERENCE * _by_channel(torch.sum, coherent, channels.numbers.get(node)) / len(samples)
+        for layer in layers.values():
+            x, gradient = values[layer.source], gradients[layer.node]
+            means[layer] = means[layer] + layer.channel_means(x) / len(samples)
+            squares[layer] = squares[layer] + layer.channel_means(x.square()) / len(samples)
+            places = gradient.numel() / gradient.shape[layer.axis]
+            outputs[layer] = outputs[layer] + layer.channel_means(gradient.square()) * places / len(samples)
+    variances = {layer: (squares[layer] - means[layer].square()).clamp(min=0) for layer in squares}
+    for node in scheme.scale_of.keys() & set(filter(recipe.constants.__contains__, scheme.scale_of)):
+        low, high = torch.aminmax(recipe.constants[node])
+        reach[node], sensitivity[node] = torch.stack([-low, high]).clamp(min=0)[:, None], torch.zeros(1)
+        most[node] = reach[node]
+    return Profile(reach, sensitivity, variances, outputs, most)
+
+
+def _only_moves(node: Node, recipe: Recipe) -> bool:
+    """Whether its values are all in another tensor with the same scale."""
+    scheme = recipe.scheme
+    if node not in scheme.operands or rule_of(node).kind not in (Kind.MOVES, Kind.RENAMES) or adds_values(node):
+        return False
+    sources = scheme.operands[node] or scheme.operands.get(first_input(node), [])
+    return bool(sources) and scheme.scale_of[sources[0]] is scheme.scale_of[node]
+
+
+def _rounds(node: Node, recipe: Recipe) -> bool:
+    picks = any(word in operator_name(node) for word in ("max", "min", "nearest"))
+    return not (picks and node in recipe.scheme.operands and rule_of(node).kind is Kind.SELECTS)
+
+
+def _by_channel(reduce: Callable[..., torch.Tensor], value: torch.Tensor, numbers: torch.Tensor | None) -> torch.Tensor:
+    axes = [axis for axis in range(value.dim()) if numbers is None or numbers.shape[axis] == 1]
+    return (reduce(value, axes) if axes else value).flatten()
+
+
+def _reach(recipe: Recipe, tensors: list[Node], channels: Channels, data: Subset) -> dict[Node, torch.Tensor]:
+    # What a clamp hides says how near a silent channel came to firing.
+    is_clamp = {node: node in recipe.scheme.operands and rule_of(node).kind is Kind.CLAMPS for node in tensors}
+    sources = {node: first_input(node) if is_clamp[node] else node for node in tensors}
+    extremes = {source: _Extremes() for source in sources.values()}
+
+    def note(node: Node, value: Any) -> Any:
+        if node in extremes:
+            numbers = channels.numbers.get(node)
+            extremes[node].add(torch.stack([-_by_channel(torch.amin, value, numbers), _by_channel(torch.amax, value, numbers)]))
+        return value
+
+    runner = Runner(recipe.module)
+    for sample in track(data, "Measuring channels"):
+        runner(sample, note)
+    reach, most = {}, {}
+    for node, source in sources.items():
+        # An input often has hard limits, as pixels do.
+        sides = extremes[source].largest if node.op == "placeholder" else extremes[source].extrapolated()
+        limit = sides if node.op == "placeholder" else torch.full((2, 1), torch.inf)
+        low, high = -torch.cat([sides[0], limit[0]]), torch.cat([sides[1], limit[1]])
+        for bounds in (*[clamp_bounds(node) for _ in range(is_clamp[node])], recipe.bounds[node]):
+            low, high = low.clamp(*bounds), high.clamp(*bounds)
+        both = torch.stack([-low, high]).clamp(min=0).float()
+        reach[node], most[node] = both[:, :-1], both[:, -1:]
+    return reach, most
+
+
+class _Extremes:
+    """Running statistics of each sample's extremes."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.largest = torch.tensor(-torch.inf, dtype=torch.float64)
+        self.sum = self.squares = torch.zeros((), dtype=torch.float64)
+
+    def add(self, sides: torch.Tensor) -> None:
+        sides = sides.double()
+        self.count += 1
+        self.largest, self.sum, self.squares = self.largest.maximum(sides), self.sum + sides, self.squares + sides**2
+
+    def extrapolated(self) -> torch.Tensor:
+        mean = self.sum / self.count
+        deviation = (self.squares / self.count - mean**2).clamp(min=0).sqrt()
+        uncertainty = 1 + 4 / self.count
+        likely = (mean + DEVIATIONS * uncertainty * deviation).maximum(LEAST_REACH * self.largest.sum(0))
+        return likely.minimum(MOST_HEADROOM * self.largest.amax(1, keepdim=True)).maximum(self.largest)
