@@ -40,10 +40,18 @@ def _fold(layer: Node, norm: dict, constants: Constants) -> None:
     given = arguments(layer)
     gain = value(norm["weight"], 1.0) * torch.rsqrt(constants[norm["running_var"]] + norm["eps"])
     bias = (value(given["bias"], 0.0) - constants[norm["running_mean"]]) * gain + value(norm["bias"], 0.0)
-    weight = constants[given["weight"]]
-    if operator_of(layer).overloadpacket in _TRANSPOSED:
-        gain = gain.view(given["groups"], -1).repeat_interleave(len(weight) // given["groups"], 0)
-    weight = weight * gain.view(*gain.shape, *[1] * (weight.dim() - gain.dim()))
+    weight = times_channels(constants[given["weight"]], gain, transposed_groups(layer))
     with layer.graph.inserting_before(layer):
         given |= {"weight": constants.add(weight), "bias": constants.add(bias)}
     layer.args, layer.kwargs = tuple(given.values()), {}
+
+
+def transposed_groups(layer: Node) -> int | None:
+    return arguments(layer)["groups"] if operator_of(layer).overloadpacket in _TRANSPOSED else None
+
+
+def times_channels(weight: torch.Tensor, gain: torch.Tensor, transposed_groups: int | None) -> torch.Tensor:
+    """The weights with a gain for each output channel."""
+    if transposed_groups:
+        gain = gain.view(transposed_groups, -1).repeat_interleave(len(weight) // transposed_groups, 0)
+    return weight * gain.view(*gain.shape, *[1] * (weight.dim() - gain.dim()))

@@ -6,8 +6,8 @@ A channel that reaches anything else is pinned at a gain of 1.
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -38,10 +38,26 @@ class Channels:
     ceilings: dict[Node, float]
     # The hardswish or sigmoid of each `x * gate(x)`. It lets gains pass only if one more operator undoes them for it.
     gates: list[Node]
+    # Each product with one factor for each channel, and its two operands. One more operator, on the factors alone,
+    # gives the product gains of its own.
+    excitations: dict[Node, tuple[Node, Node]]
+
+    def of(self, node: Node) -> torch.Tensor:
+        return self.numbers.get(node, torch.tensor(PINNED)).flatten()
+
+    def tied(self, ties: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> "Channels":
+        """With each pair of numbers made one."""
+        pairs = [torch.stack(torch.broadcast_tensors(*tie)).reshape(2, -1) for tie in ties]
+        leaders, (left, right) = torch.arange(self.count), torch.cat([torch.full((2, 1), PINNED), *pairs], 1)
+        while ((ends := leaders[torch.stack([left, right])])[0] != ends[1]).any():
+            leaders = leaders.scatter_reduce(0, ends.amax(0), ends.amin(0), "amin")
+            while (leaders != leaders[leaders]).any():
+                leaders = leaders[leaders]
+        return replace(self, numbers={node: leaders[each] for node, each in self.numbers.items()})
 
 
-def trace_channels(scheme: Scheme, layers: Mapping[Node, Layer]) -> Channels:
-    tracer = _Tracer(layers)
+def trace_channels(scheme: Scheme, layers: Iterable[Layer]) -> Channels:
+    tracer = _Tracer(scheme, {layer.node: layer for layer in layers})
     for node in scheme.operators:
         tracer.visit(node)
     for node in list(tracer.numbers):
@@ -56,13 +72,14 @@ def clamp_bounds(node: Node) -> tuple[float, float]:
 
 
 class _Tracer:
-    def __init__(self, layers: Mapping[Node, Layer]) -> None:
-        self.layers = layers
+    def __init__(self, scheme: Scheme, layers: Mapping[Node, Layer]) -> None:
+        self.scheme, self.layers = scheme, layers
         self.numbers: dict[Node, Any] = {}  # a tensor that is not here is pinned
         self.count = PINNED + 1
-        self.ties = [torch.tensor([[PINNED], [PINNED]])]
+        self.ties = list[tuple[torch.Tensor, torch.Tensor]]()
         self.ceilings: dict[Node, float] = {}
         self.gates: list[Node] = []
+        self.excitations: dict[Node, tuple[Node, Node]] = {}
 
     def visit(self, node: Node) -> None:
         if layer := self.layers.get(node):
@@ -76,28 +93,31 @@ class _Tracer:
 
     def pin(self, node: Node) -> None:
         for numbers in pytree.tree_leaves(self.numbers.get(node, [])):
-            self._tie(numbers, torch.tensor(PINNED))
+            self.ties.append((numbers, torch.tensor(PINNED)))
 
     def result(self) -> Channels:
-        leaders, (left, right) = torch.arange(self.count), torch.cat(self.ties, 1)
-        while (leaders[left] != leaders[right]).any():
-            ends = leaders[left], leaders[right]
-            leaders = leaders.scatter_reduce(0, torch.maximum(*ends), torch.minimum(*ends), "amin")
-            leaders = leaders[leaders]
-        numbers = {node: leaders[each] for node, each in self.numbers.items() if isinstance(each, torch.Tensor)}
-        free = {node: each for node, each in numbers.items() if (each != PINNED).any()}
-        ceilings = {node: top for node, top in self.ceilings.items() if node in free}
-        return Channels(free, self.count, ceilings, [gate for gate in self.gates if first_input(gate) in free])
-
-    def _tie(self, left: torch.Tensor, right: torch.Tensor) -> None:
-        self.ties.append(torch.stack(torch.broadcast_tensors(left, right)).reshape(2, -1))
+        tensors = {node: each for node, each in self.numbers.items() if isinstance(each, torch.Tensor)}
+        tied = Channels(tensors, self.count, {}, [], {}).tied(self.ties)
+        free = {node: each for node, each in tied.numbers.items() if (each != PINNED).any()}
+        excitations = {node: operands for node, operands in self.excitations.items() if node in free}
+        return Channels(
+            # Factors are pinned, but their ranges are needed channel by channel.
+            free | {factors: torch.full_like(free[node], PINNED) for node, (_, factors) in excitations.items()},
+            self.count,
+            {node: top for node, top in self.ceilings.items() if node in free},
+            [gate for gate in self.gates if first_input(gate) in free],
+            excitations,
+        )
 
     def _start_afresh(self, layer: Layer) -> None:
         given = self.numbers.get(layer.source)
         if given is not None and not given.numel() == given.shape[layer.axis] == example(layer.source).shape[layer.axis]:
             self.pin(layer.source)
-        start, self.count = self.count, self.count + example(layer.node).shape[layer.axis]
-        self.numbers[layer.node] = layer.along_channels(torch.arange(start, self.count))
+        self.numbers[layer.node] = layer.along_channels(self._new(example(layer.node).shape[layer.axis]))
+
+    def _new(self, count: int) -> torch.Tensor:
+        self.count += count
+        return torch.arange(self.count - count, self.count)
 
     def _through(self, node: Node) -> Any:
         """The numbers of the node's result, or None if gains do not commute with it."""
@@ -131,12 +151,9 @@ class _Tracer:
 
     def _is_gate(self, node: Node) -> bool:
         x, name = first_input(node), operator_name(node)
-        numbers = self.numbers.get(x)
-        if not isinstance(numbers, torch.Tensor) or numbers.dim() not in (3, 4):
-            return False
         multiplies_x = all(operator_name(u) == "aten.mul" and {*u.args} == {x, node} for u in node.users)
         fits = name == "aten.hardswish" or (name == "aten.sigmoid" and multiplies_x)
-        if fits := fits and numbers.numel() == numbers.shape[1] == example(x).shape[1]:
+        if fits := fits and _is_per_channel(self.numbers.get(x), x):
             self.gates.append(node)
         return fits
 
@@ -148,7 +165,7 @@ class _Tracer:
         left, right = (self._widened(source, node) for source in node.args[:2])
         if left is None or right is None or left.shape != right.shape:
             return None
-        self._tie(left, right)
+        self.ties.append((left, right))
         return left
 
     def _product(self, node: Node) -> torch.Tensor | None:
@@ -158,7 +175,11 @@ class _Tracer:
             return None
         for other in factors[1:]:
             self.pin(other)
-        return self._widened(factors[0], node)
+        numbers, other = self._widened(factors[0], node), node.args[node.args[0] is factors[0]]
+        if other in self.scheme.operands and _is_per_channel(numbers, node) and example(other).shape == numbers.shape != example(node).shape:
+            self.excitations[node] = factors[0], other
+            return self._new(numbers.numel()).view(numbers.shape)
+        return numbers
 
     def _moved(self, node: Node) -> Any:
         """Has the operator itself move the numbers."""
@@ -168,6 +189,12 @@ class _Tracer:
         moved = call(node, lambda n: self.numbers.get(n, pinned).float().expand(example(n).shape).contiguous())
         moved = pytree.tree_map(_collapsed, moved)
         return moved if all(0 < each.numel() <= _MOST_CHANNELS for each in pytree.tree_leaves(moved)) else None
+
+
+def _is_per_channel(numbers: Any, node: Node) -> bool:
+    """Whether a depthwise convolution could change the node's gains."""
+    shape = example(node).shape
+    return numbers is not None and len(shape) in (3, 4) and numbers.numel() == numbers.shape[1] == shape[1]
 
 
 def _if_uniform(numbers: torch.Tensor | None, axes: Any) -> torch.Tensor | None:

@@ -17,7 +17,7 @@ from ..ir import Origin
 from ..partitioner.outline import output_names
 from ..progress import track
 from .encodings import held_by
-from .gradients import Values, power_of_goals, probe
+from .gradients import Values, probe
 from .recipe import Recipe
 
 Sample = Sequence[torch.Tensor]
@@ -87,7 +87,7 @@ def measure_layers(recipe: Recipe, samples: Sequence[Sample]) -> list[LayerFidel
     tensors = [node for node in recipe.module.graph.nodes if node in scheme.scale_of and node not in constants]
     tallies = {_layer_of(tensor, recipe): _Tally() for tensor in tensors}
     runner, weights = recipe.runner(), recipe.real_weights()
-    probed = probe(recipe.module, samples, power_of_goals(recipe.module, samples))
+    probed = probe(recipe.module, samples)
     values: Values
 
     def compare(node: Node, value: Any) -> Any:

@@ -8,6 +8,7 @@ from torch.fx import Graph, GraphModule, Node
 from ..fx.constants import Constants, remove_dead_nodes, remove_unused_constants
 from ..fx.nodes import aten, derive, example, first_input, stand_in
 from ..fx.qdq import DEQUANTIZE, DEQUANTIZE_CHANNELS, as_arguments, round_trip
+from ..ir import Quantization
 from .encodings import Rounded, covering, held_by, nearest
 from .recipe import Recipe
 
@@ -38,6 +39,9 @@ def emit(recipe: Recipe) -> GraphModule:
     for gate in scheme.operators:
         if gate in recipe.split_gates:
             _split_gate(gate, twins[gate], recipe, constants)
+    for product, factors in recipe.rescaled_factors.items():
+        twin, position = twins[product], product.args.index(factors.operand)
+        twin.update_arg(position, _scale_channels(twin.args[position], twin, factors.ratios, 0, factors.encoding, constants))
     remove_dead_nodes(module)
     remove_unused_constants(module)
     module.recompile()
@@ -68,22 +72,28 @@ def _store_weights(node: Node, weights: Rounded, axis: int | None, constants: Co
 
 
 def _split_gate(gate: Node, twin: Node, recipe: Recipe, constants: Constants) -> None:
-    """A 1x1 depthwise convolution undoes the gains. For a hardswish it is the whole gate, clamped by its range."""
-    source, x, is_hardswish = first_input(gate), first_input(twin), gate.target is aten.hardswish.default
-    channels, spatial = example(gate).shape[1], example(gate).dim() - 2
-    gains = recipe.gains.get(source, torch.ones(1)).flatten().expand(channels)
-    low, high = (limit / float(gains.min()) for limit in held_by(recipe.encoding(source)))
-    slope, offset = (1 / 6, 0.5) if is_hardswish else (1, 0)
-    encoding = covering(0, 1) if is_hardswish else covering(max(low, -_SIGMOID_REACH), min(high, _SIGMOID_REACH))
-    weight = (slope / gains).reshape(channels, 1, *[1] * spatial)
-    with twin.graph.inserting_before(twin):
-        parameters = constants.add(weight), constants.add(torch.full([channels], float(offset)))
-        convolve, ones = aten.conv2d.default if spatial == 2 else aten.conv1d.default, [1] * spatial
-        plain = derive(twin, convolve, x, *parameters, ones, [0] * spatial, ones, channels, like=example(twin))
-    _store_weights(parameters[0], nearest(weight, 0), 0, constants)
-    decoded = round_trip(plain, encoding)
-    if is_hardswish:
+    """Undoes the gains for the gate. A hardswish's whole gate is that one step, clamped by its range."""
+    source, x = first_input(gate), first_input(twin)
+    gains = recipe.gains.get(source, torch.ones(1)).flatten().expand(example(gate).shape[1])
+    if gate.target is aten.hardswish.default:
+        ramp = _scale_channels(x, twin, 1 / (6 * gains), 0.5, covering(0, 1), constants)
         with twin.graph.inserting_before(twin):
-            twin.replace_all_uses_with(derive(twin, aten.mul.Tensor, x, decoded, like=example(twin)))
+            twin.replace_all_uses_with(derive(twin, aten.mul.Tensor, x, ramp, like=example(twin)))
     else:
-        twin.replace_input_with(x, decoded)
+        low, high = (limit / float(gains.min()) for limit in held_by(recipe.encoding(source)))
+        encoding = covering(max(low, -_SIGMOID_REACH), min(high, _SIGMOID_REACH))
+        twin.replace_input_with(x, _scale_channels(x, twin, 1 / gains, 0, encoding, constants))
+
+
+def _scale_channels(
+    x: Node, reader: Node, factors: torch.Tensor, offset: float, encoding: Quantization, constants: Constants
+) -> Node:
+    """A quantized 1x1 depthwise convolution, just before `reader`."""
+    spatial = example(x).dim() - 2
+    weight, ones = factors.reshape(-1, 1, *[1] * spatial), [1] * spatial
+    with x.graph.inserting_before(reader):
+        parameters = constants.add(weight), constants.add(torch.full_like(factors, offset))
+        convolve = aten.conv2d.default if spatial == 2 else aten.conv1d.default
+        scaled = derive(reader, convolve, x, *parameters, ones, [0] * spatial, ones, len(factors), like=example(x))
+    _store_weights(parameters[0], nearest(weight, 0), 0, constants)
+    return round_trip(scaled, encoding)

@@ -1,6 +1,6 @@
 """Chooses channel gains and ranges, and spends operators or flash where the predicted noise says that it pays."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -15,8 +15,8 @@ from .channels import PINNED, trace_channels
 from .encodings import covering, nearest
 from .layers import Layer
 from .noise import NoiseModel
-from .profile import profile
-from .recipe import Recipe
+from .profile import Profile, profile
+from .recipe import Factors, Recipe
 from .scheme import plan
 from .subsets import Subset
 
@@ -24,46 +24,53 @@ from .subsets import Subset
 NEGLIGIBLE_NOISE = 1e-3
 LEAST_SHARE = 0.005
 PRICE = 1.0
-INSURANCE = 0.3
+INSURANCE = 0.2
 MOST_INSURANCE = 3.0
 LEAST_CUT = 0.6
 _BYTES_PER_SCALE = 20  # in the file and in TFLite Micro's arena
 
 
-def equalized(recipe: Recipe, layers: Mapping[Node, Layer], target: Target, data: Subset, fit: Subset) -> Recipe:
-    constants, channels = recipe.constants, trace_channels(recipe.scheme, layers)
-    measured = profile(recipe, layers, channels, data, fit)
-    model = NoiseModel(recipe.scheme, constants, layers, channels, measured)
-    is_free = torch.arange(channels.count) != PINNED
-    market = _Market(model, model.best_gains(is_free), layers)
-    for gate in channels.gates:
-        if not market.gate_pays(gate):
-            is_free[model.numbers(first_input(gate))] = False
+def equalized(recipe: Recipe, target: Target, data: Subset, fit: Subset) -> Recipe:
+    constants, layers = recipe.constants, recipe.layers
+    channels = trace_channels(recipe.scheme, layers)
+    measured = profile(recipe, channels, data, fit)
+    market = _Market(NoiseModel(recipe.scheme, constants, layers, channels, measured), layers)
+    channels = channels.tied(market.declined_operators())
     averages = {n for n in recipe.scheme.operators if _can_rescale(n, recipe, target) and market.own_scale_pays(n)}
     scheme = plan(recipe.module, target, constants, averages)
-    finer = {layer.weight: int(layer.is_transposed) for layer in layers.values() if market.channel_scales_pay(layer)}
+    finer = {layer.weight: int(layer.is_transposed) for layer in layers if market.channel_scales_pay(layer)}
     scheme = replace(scheme, weights=scheme.weights | finer)
+    measured = _insured(NoiseModel(scheme, constants, layers, channels, measured), market.gains)
     model = NoiseModel(scheme, constants, layers, channels, measured)
-    noise = model.activation_noise(market.gains.where(is_free, 1))
-    factors = (1 + INSURANCE * noise.mean() / (noise + 1e-300)).sqrt().clamp(max=MOST_INSURANCE).tolist()
-    measured = measured.widened({node: f for scale, f in zip(model.scales, factors) for node in scale.tensors})
-    model = NoiseModel(scheme, constants, layers, channels, measured)
-    best = model.best_gains(is_free)
-    gains = {node: best[numbers].float() for node, numbers in channels.numbers.items() if is_free[numbers].any()}
+    best = model.best_gains()
+    gains = {node: best[numbers].float() for node, numbers in channels.numbers.items() if (numbers != PINNED).any()}
     weights = dict(recipe.weights)
-    for layer in layers.values():
+    for layer in layers:
         weight = layer.ungrouped(layer.grouped(constants[layer.weight]) * layer.weight_gains(gains))
         weights[layer.weight] = nearest(weight, scheme.weights[layer.weight])
-    print(f"predicted {-10*torch.tensor(model.total(best)).log10():.1f} act {-10*model.activation_noise(best).sum().log10():.1f} gates {sum(first_input(g) in gains for g in channels.gates)}/{len(channels.gates)} avg {len(averages)} finer {len(finer)}")
+    rescaled = {}
+    for product, (x, factors) in channels.excitations.items():
+        if (channels.of(product) != channels.of(x)).any():
+            ratios = (best[channels.of(product)] / best[channels.of(x)]).float()
+            low, high = (measured.reach[factors] * ratios).amax(1).tolist()
+            rescaled[product] = Factors(factors, ratios, covering(-low, high))
+    print(f"predicted {-10*torch.tensor(model.total(best)).log10():.1f} act {-10*model.activation_noise(best).sum().log10():.1f} gates {sum(first_input(g) in gains for g in channels.gates)}/{len(channels.gates)} se {len(rescaled)}/{len(channels.excitations)} avg {len(averages)} finer {len(finer)}")
     return replace(
         recipe,
         scheme=scheme,
         encodings={s: s.fixed or covering(*span, s.symmetric) for s, span in model.ranges(best).items()},
         weights=weights,
-        layers=tuple(layers.values()),
         gains=gains,
         split_gates=frozenset(gate for gate in channels.gates if first_input(gate) in gains),
+        rescaled_factors=rescaled,
     )
+
+
+def _insured(model: NoiseModel, gains: torch.Tensor) -> Profile:
+    """Unseen data can reach far beyond any estimate, so tensors that add little noise buy room with a little more."""
+    noise = model.activation_noise(gains)
+    factors = (1 + INSURANCE * noise.mean() / noise).nan_to_num(1).sqrt().clamp(max=MOST_INSURANCE).tolist()
+    return model.profile.widened({node: each for scale, each in zip(model.scales, factors) for node in scale.tensors})
 
 
 def _can_rescale(node: Node, recipe: Recipe, target: Target) -> bool:
@@ -75,23 +82,28 @@ def _can_rescale(node: Node, recipe: Recipe, target: Target) -> bool:
 class _Market:
     """A change pays if it removes most of the noise that it touches, and a larger share of all noise than it costs."""
 
-    def __init__(self, model: NoiseModel, gains: torch.Tensor, layers: Mapping[Node, Layer]) -> None:
-        self.model, self.gains = model, gains
-        self.noise, self.total = model.activation_noise(gains), model.total(gains)
-        self.ranges = model.ranges(gains)
+    def __init__(self, model: NoiseModel, layers: Sequence[Layer]) -> None:
+        self.model, self.gains = model, model.best_gains()
+        self.total = model.total(self.gains)
         self.activation_bytes = sum(example(node).numel() for node in model.profile.reach)
-        self.weight_bytes = sum(example(layer.weight).numel() for layer in layers.values()) or 1
+        self.weight_bytes = sum(example(layer.weight).numel() for layer in layers) or 1
 
-    def gate_pays(self, gate: Node) -> bool:
-        pinned = self.gains.index_fill(0, self.model.numbers(first_input(gate)), 1)
-        without = self.model.activation_noise(pinned)
-        touched = without != self.noise
-        cost = example(gate).numel() / self.activation_bytes
-        return self._pays(float(without[touched].sum()), float(self.noise[touched].sum()), cost)
+    def declined_operators(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """The ties between gains that come from doing without each extra operator that does not pay."""
+        channels = self.model.channels
+        offers = [(channels.of(first_input(gate)), torch.tensor(PINNED), gate) for gate in channels.gates]
+        offers += [(channels.of(node), channels.of(x), factors) for node, (x, factors) in channels.excitations.items()]
+        for numbers, others, worked_on in offers:
+            tied = self.gains.index_put((numbers,), self.gains[others])
+            before, after = self.model.activation_noise(tied), self.model.activation_noise(self.gains)
+            touched, cost = before != after, example(worked_on).numel() / self.activation_bytes
+            if not self._pays(float(before[touched].sum()), float(after[touched].sum()), cost):
+                self.gains = tied
+                yield numbers, others
 
     def own_scale_pays(self, average: Node) -> bool:
-        profile, gains = self.model.profile, self.gains[self.model.numbers(average)]
-        low, high = self.ranges[self.model.scheme.scale_of[average]]
+        profile, gains = self.model.profile, self.gains[self.model.channels.of(average)]
+        low, high = self.model.ranges(self.gains)[self.model.scheme.scale_of[average]]
         own = float((profile.reach[average] * gains).amax(1).sum())
         weight = float((profile.sensitivity[average] / gains**2).sum()) / (12 * 255**2)
         cost = example(first_input(average)).numel() / self.weight_bytes  # it becomes a convolution with all ones

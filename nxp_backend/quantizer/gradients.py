@@ -5,14 +5,15 @@ the noise power that it adds to them. One backward pass thus prices every error 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from ..fx.nodes import example, is_float
-from ..fx.runner import Runner
+from ..fx.runner import Observer, Runner
 
 Values = dict[Node, torch.Tensor]
 
@@ -30,10 +31,11 @@ def goals(module: GraphModule) -> list[Node]:
 
 
 def probe(
-    module: GraphModule, samples: Iterable[Sequence[torch.Tensor]], power: dict[Node, float]
+    module: GraphModule, samples: Sequence[Sequence[torch.Tensor]]
 ) -> Iterator[tuple[Values, Values]]:
-    """Each sample's float values and their gradients. Noise comes out relative to the goals' `power`."""
+    """Each sample's float values and their gradients. Noise comes out relative to the goals' power."""
     runner, generator = Runner(module), torch.Generator().manual_seed(0)
+    power = _power_of_goals(module, samples)
     values: Values = {}
 
     def keep(node: Node, value: Any) -> Any:
@@ -66,19 +68,30 @@ def _backward(values: Values, directions: Values) -> Values:
     }
 
 
-def power_of_goals(module: GraphModule, samples: Iterable[Sequence[torch.Tensor]]) -> dict[Node, float]:
-    """For one sample, and about the mean, which carries no news. Goals that are always zero are left out."""
-    runner, wanted, values = Runner(module), set(goals(module)), defaultdict(list)
+def goal_values(
+    runner: Runner, wanted: Iterable[Node], observe: Observer = lambda _, value: value
+) -> Callable[[Sequence[torch.Tensor]], Values]:
+    """A function from a sample to the values of the `wanted` nodes."""
+    values: dict[Node, Any] = dict.fromkeys(wanted)
 
-    def add(node: Node, value: Any) -> Any:
-        if node in wanted:
-            values[node].append(value.nan_to_num(0, 0, 0).flatten())
+    def keep(node: Node, value: Any) -> Any:
+        value = observe(node, value)
+        if node in values:
+            values[node] = value
         return value
 
-    for sample in samples:
-        runner(sample, add)
+    def run(sample: Sequence[torch.Tensor]) -> Values:
+        runner(sample, keep)
+        return dict(values)
+
+    return run
+
+
+def _power_of_goals(module: GraphModule, samples: Iterable[Sequence[torch.Tensor]]) -> dict[Node, float]:
+    """For one sample, and about the mean, which carries no news. Goals that are always zero are left out."""
+    results = list(map(goal_values(Runner(module), goals(module)), islice(samples, 8)))
     powers = {}
-    for goal, each in values.items():
-        joined = torch.cat(each).double()
-        powers[goal] = float((joined - joined.mean()).square().sum() or joined.square().sum()) / len(each)
+    for goal in results[0]:
+        joined = torch.cat([each[goal].flatten() for each in results]).nan_to_num(0, 0, 0).double()
+        powers[goal] = float((joined - joined.mean()).square().sum() or joined.square().sum()) / len(results)
     return {goal: power for goal, power in powers.items() if power}

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from torch.fx import GraphModule, Node
 
-from ..converters.driver import converter_of
+from ..converters.driver import converter_of, rule_of
 from ..converters.registry import Kind
 from ..fx.nodes import aten, float_reason, is_float, remember
 from .ranges import Range, hull
@@ -18,7 +18,7 @@ def junctions(module: GraphModule) -> dict[Node, list[Node]]:
     tails: dict[Node, list[Node]] = {module.graph.output_node(): []}
     for node in reversed(module.graph.nodes):
         found = converter_of(node) if node.op == "call_function" and not float_reason(node) else None
-        if found and found.rule.kind in (Kind.MOVES, Kind.RENAMES) and all(user in tails for user in node.users):
+        if found and rule_of(node).kind in (Kind.MOVES, Kind.RENAMES) and all(user in tails for user in node.users):
             tails[node] = list(dict.fromkeys([node, *(later for user in node.users for later in tails[user])]))
     return {node: tail for node, tail in reversed(tails.items()) if node.target is aten.cat.default and is_float(node)}
 

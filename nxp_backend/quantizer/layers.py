@@ -79,9 +79,9 @@ class Layer:
         return chosen.reshape(len(chosen), self.groups, -1).transpose(0, 1)
 
 
-def find_layers(scheme: Scheme, constants: Constants) -> dict[Node, Layer]:
+def find_layers(scheme: Scheme, constants: Constants) -> tuple[Layer, ...]:
     """Gives each layer a bias of its own, with a value for every channel. That changes no result."""
-    layers = {}
+    layers = []
     for node in scheme.operators:
         name = operator_name(node).removeprefix("aten.")
         if name not in _ARGUMENTS:
@@ -95,5 +95,5 @@ def find_layers(scheme: Scheme, constants: Constants) -> dict[Node, Layer]:
         with node.graph.inserting_before(node):
             bias = given[_ARGUMENTS[name][2]] = constants.add(zeros if bias is None else zeros + constants[bias].flatten())
         node.args, node.kwargs = tuple(v for k, v in given.items() if k not in ("alpha", "beta")), {}
-        layers[node] = Layer(node, source, weight, bias, groups, is_transposed)
-    return layers
+        layers.append(Layer(node, source, weight, bias, groups, is_transposed))
+    return tuple(layers)

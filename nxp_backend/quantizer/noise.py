@@ -5,7 +5,7 @@ is convex in the logarithms of the gains. A soft maximum stands for the range, s
 only as far as its sensitivity earns that, and the others keep room for unseen data.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -42,22 +42,19 @@ class _Weights:
 
 class NoiseModel:
     def __init__(
-        self, scheme: Scheme, constants: Constants, layers: Mapping[Node, Layer], channels: Channels, profile: Profile
+        self, scheme: Scheme, constants: Constants, layers: Iterable[Layer], channels: Channels, profile: Profile
     ) -> None:
         self.scheme, self.channels, self.profile = scheme, channels, profile
         self.scales = scheme.scales
         members = [(i, node) for i, scale in enumerate(self.scales) for node in scale.tensors if node in profile.reach]
         # One entry for each channel of each tensor.
-        self._numbers = torch.cat([self.numbers(node) for _, node in members])
-        self._scale = torch.cat([torch.full_like(self.numbers(node), index) for index, node in members])
+        self._numbers = torch.cat([self.channels.of(node) for _, node in members])
+        self._scale = torch.cat([torch.full_like(self.channels.of(node), index) for index, node in members])
         self._reach = torch.cat([profile.reach[node] for _, node in members], 1).double()
         self._sensitivity = torch.cat([profile.sensitivity[node] for _, node in members]).double()
         self._fixed = torch.tensor([scale.fixed.scale if scale.fixed else 0 for scale in self.scales])
         self._is_symmetric = torch.tensor([scale.symmetric for scale in self.scales])
-        self._weights = {layer: self._describe(layer, constants[layer.weight]) for layer in layers.values()}
-
-    def numbers(self, node: Node) -> torch.Tensor:
-        return self.channels.numbers.get(node, torch.tensor(PINNED)).flatten()
+        self._weights = {layer: self._describe(layer, constants[layer.weight]) for layer in layers}
 
     def ranges(self, gains: torch.Tensor) -> dict[Scale, tuple[float, float]]:
         return {scale: (-low, high) for scale, (low, high) in zip(self.scales, self._sides(gains).T.tolist())}
@@ -73,16 +70,17 @@ class NoiseModel:
     def total(self, gains: torch.Tensor) -> float:
         return float(self.activation_noise(gains).sum() + sum(self.weight_noise(layer, gains) for layer in self._weights))
 
-    def best_gains(self, is_free: torch.Tensor) -> torch.Tensor:
+    def best_gains(self) -> torch.Tensor:
         """Each round balances what a gain adds to the noise as it rises against what it takes away."""
         gains = torch.ones(self.channels.count, dtype=torch.float64)
-        for _ in range(_ROUNDS if is_free.any() else 0):
+        for _ in range(_ROUNDS if self.channels.numbers else 0):
             rising, falling = (gains.clone().requires_grad_() for _ in range(2))
             with torch.enable_grad():
                 added, saved = torch.autograd.grad(self._soft_total(rising, falling), (rising, falling))
             floor = 1e-9 * (added * gains).mean() / gains + _TINY
             gains = gains * ((floor - saved) / (floor + added)) ** (1 / (POWER + 2))
-            gains = self._under_ceilings(gains.clamp(1 / _MOST_GAIN, _MOST_GAIN).where(is_free, 1), is_free)
+            gains[PINNED] = 1
+            gains = self._under_ceilings(gains.clamp(1 / _MOST_GAIN, _MOST_GAIN))
         return gains
 
     def _describe(self, layer: Layer, weight: torch.Tensor) -> _Weights:
@@ -93,8 +91,8 @@ class NoiseModel:
             variance = variance.maximum((reach.sum(0) / 32) ** 2)  # for a channel that has yet to fire
         return _Weights(
             grouped.abs().amax(3).double() ** POWER,
-            self.numbers(layer.source).expand(groups * inputs).reshape(groups, -1),
-            self.numbers(layer.node).expand(groups * outputs).reshape(groups, -1),
+            self.channels.of(layer.source).expand(groups * inputs).reshape(groups, -1),
+            self.channels.of(layer.node).expand(groups * outputs).reshape(groups, -1),
             variance.reshape(groups, -1) * taps,
             self.profile.output_sensitivity[layer].double().reshape(groups, -1),
         )
@@ -119,15 +117,15 @@ class NoiseModel:
                 total = total + weights.noise(rising, falling, per_channel)
         return total
 
-    def _under_ceilings(self, gains: torch.Tensor, is_free: torch.Tensor) -> torch.Tensor:
+    def _under_ceilings(self, gains: torch.Tensor) -> torch.Tensor:
         """Lifts each bounded clamp's channels until one fills the range, then keeps all they reach below the bound."""
         room = {node: top / self.profile.reach[node][1].double() for node, top in self.channels.ceilings.items()}
         for node, most in room.items():
-            numbers = self.numbers(node)
-            if is_free[numbers].all():
+            numbers = self.channels.of(node)
+            if (numbers != PINNED).all():
                 gains[numbers] *= (most / gains[numbers]).min().clamp(max=_MOST_GAIN)
         for node, most in room.items():
-            numbers = self.numbers(node)
+            numbers = self.channels.of(node)
             gains = gains.scatter_reduce(0, numbers, most, "amin")
             gains[numbers] = gains[numbers].clamp(min=1)
         return gains

@@ -22,6 +22,7 @@ from .junctions import leave_erasing_in_float
 from .normalize import normalize
 from .ranges import leave_fragile_in_float, leave_unbounded_in_float, observe
 from .recipe import Recipe, plain
+from .refinement import refined
 from .scheme import plan
 from .subsets import Subset
 from .wide_norms import even_out_norms
@@ -96,8 +97,9 @@ def quantize_module(
         leave_fragile_in_float(module, constants, ranges)
         leave_erasing_in_float(module, ranges)
         recipe = plain(module, constants, plan(module, target, constants), ranges)
+        recipe, unseen = refined(recipe, target, calibration) if options.effort == "accurate" else (recipe, calibration)
     quantized = emit(recipe)
-    fidelity = measure_outputs(module, quantized, calibration.spread(_MEASURED_SAMPLES[options.effort]))
+    fidelity = measure_outputs(module, quantized, unseen.spread(_MEASURED_SAMPLES[options.effort]))
     if _ruined(fidelity, options):  # a few samples can be unlucky, as when all are negatives of a detector
         fidelity = measure_outputs(module, quantized, calibration.spread(_CONFIRMING_SAMPLES))
     result = Quantized(quantized, tuple(fidelity), recipe, calibration)

@@ -9,23 +9,21 @@ from torch.fx import Node
 
 from ..converters.driver import rule_of
 from ..converters.registry import Kind
-from ..fx.nodes import first_input, operator_name
+from ..fx.nodes import example, first_input, operator_name
 from ..fx.runner import Runner
 from ..progress import track
 from .channels import Channels, clamp_bounds
-from .gradients import power_of_goals, probe
+from .gradients import probe
 from .layers import Layer
 from .recipe import Recipe
 from .scheme import adds_values
 from .subsets import Subset
 
-# Room for unseen data, in standard deviations of a sample's extreme, and at most as a factor on the whole tensor.
-DEVIATIONS = 3.0
+# Room for unseen data, at most, as a factor on the whole tensor.
 MOST_HEADROOM = 1.25
 # A channel that never fired in calibration is still taken to fire this often, and this far across its input's spread.
 LEAST_ACTIVITY = 0.02
 LEAST_REACH = 0.1
-COHERENCE = 0.0
 _PROBED_SAMPLES = 32
 
 
@@ -43,32 +41,28 @@ class Profile:
         return replace(self, reach={n: (each * factors[n]).minimum(self.most[n]) for n, each in self.reach.items()})
 
 
-def profile(recipe: Recipe, layers: Mapping[Node, Layer], channels: Channels, data: Subset, fit: Subset) -> Profile:
+def profile(recipe: Recipe, channels: Channels, data: Subset, fit: Subset) -> Profile:
     """The reach covers all the `data`. The rest is from `fit` alone."""
-    scheme = recipe.scheme
-    tensors = [n for n in scheme.scale_of if n not in recipe.constants and not _only_moves(n, recipe)]
+    scheme, factors = recipe.scheme, {operands[1] for operands in channels.excitations.values()}
+    tensors = [n for n in scheme.scale_of if n not in recipe.constants and (n in factors or not _only_moves(n, recipe))]
     reach, most = _reach(recipe, tensors, channels, data)
     sensitivity = {node: torch.zeros(reach[node].shape[1]) for node in tensors}
-    means, squares, outputs = ({layer: torch.zeros(()) for layer in layers.values()} for _ in range(3))
+    means, squares, outputs = ({layer: torch.zeros(()) for layer in recipe.layers} for _ in range(3))
     samples = fit.spread(_PROBED_SAMPLES)
-    probed = probe(recipe.module, samples, power_of_goals(recipe.module, samples.spread(8)))
+    probed = probe(recipe.module, samples)
     for values, gradients in track(probed, "Finding what is sensitive", len(samples)):
         for node in filter(lambda node: _rounds(node, recipe), tensors):
             gradient, is_active = gradients[node], (values[node] != 0).float()  # zero is always exact
             weighted = gradient.square() * is_active.clamp(min=LEAST_ACTIVITY)
             sensitivity[node] += _by_channel(torch.sum, weighted, channels.numbers.get(node)) / len(samples)
-            if COHERENCE and gradient.dim() > 2:
-                coherent = (gradient * is_active).sum([*range(2, gradient.dim())], keepdim=True).square()
-                if node not in channels.numbers or channels.numbers[node].shape[2:].numel() == 1:
-                    sensitivity[node] += COHERENCE * _by_channel(torch.sum, coherent, channels.numbers.get(node)) / len(samples)
-        for layer in layers.values():
+        for layer in recipe.layers:
             x, gradient = values[layer.source], gradients[layer.node]
             means[layer] = means[layer] + layer.channel_means(x) / len(samples)
             squares[layer] = squares[layer] + layer.channel_means(x.square()) / len(samples)
             places = gradient.numel() / gradient.shape[layer.axis]
             outputs[layer] = outputs[layer] + layer.channel_means(gradient.square()) * places / len(samples)
     variances = {layer: (squares[layer] - means[layer].square()).clamp(min=0) for layer in squares}
-    for node in scheme.scale_of.keys() & set(filter(recipe.constants.__contains__, scheme.scale_of)):
+    for node in filter(recipe.constants.__contains__, scheme.scale_of):
         low, high = torch.aminmax(recipe.constants[node])
         reach[node], sensitivity[node] = torch.stack([-low, high]).clamp(min=0)[:, None], torch.zeros(1)
         most[node] = reach[node]
@@ -112,7 +106,7 @@ def _reach(recipe: Recipe, tensors: list[Node], channels: Channels, data: Subset
     reach, most = {}, {}
     for node, source in sources.items():
         # An input often has hard limits, as pixels do.
-        sides = extremes[source].largest if node.op == "placeholder" else extremes[source].extrapolated()
+        sides = extremes[source].largest if node.op == "placeholder" else extremes[source].extrapolated(example(node).numel())
         limit = sides if node.op == "placeholder" else torch.full((2, 1), torch.inf)
         low, high = -torch.cat([sides[0], limit[0]]), torch.cat([sides[1], limit[1]])
         for bounds in (*[clamp_bounds(node) for _ in range(is_clamp[node])], recipe.bounds[node]):
@@ -135,9 +129,10 @@ class _Extremes:
         self.count += 1
         self.largest, self.sum, self.squares = self.largest.maximum(sides), self.sum + sides, self.squares + sides**2
 
-    def extrapolated(self) -> torch.Tensor:
+    def extrapolated(self, size: int) -> torch.Tensor:
+        """The more values each extreme was taken from, and the more samples, the less is left to surprise."""
         mean = self.sum / self.count
         deviation = (self.squares / self.count - mean**2).clamp(min=0).sqrt()
-        uncertainty = 1 + 4 / self.count
-        likely = (mean + DEVIATIONS * uncertainty * deviation).maximum(LEAST_REACH * self.largest.sum(0))
+        deviations = (1.25 + 2 * (size / mean.shape[1]) ** -0.25) * (1 + 4 / self.count)
+        likely = (mean + deviations * deviation).maximum(LEAST_REACH * self.largest.sum(0))
         return likely.minimum(MOST_HEADROOM * self.largest.amax(1, keepdim=True)).maximum(self.largest)

@@ -1,10 +1,18 @@
-"""The quantizer for `prepare_pt2e`."""
+"""The quantizer for `prepare_pt2e` and `prepare_qat_pt2e`."""
 
+import traceback
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torchao.quantization.pt2e import MinMaxObserver, PerChannelMinMaxObserver
+from torchao.quantization.pt2e import (
+    FakeQuantize,
+    MinMaxObserver,
+    MovingAverageMinMaxObserver,
+    MovingAveragePerChannelMinMaxObserver,
+    PerChannelMinMaxObserver,
+)
+from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
 from torchao.quantization.pt2e.quantizer import (
     FixedQParamsQuantizationSpec,
     QuantizationAnnotation,
@@ -19,11 +27,12 @@ from ..fx.constants import Constants
 from ..fx.functional import with_own_tensors
 from ..partitioner.options import KeepOnCpu
 from ..targets import DEFAULT_TARGET, get_target
+from .convert_hooks import TAIL, defer_junctions, keep_initial_state
 from .encodings import SMALLEST_SCALE
-from .initial_state import keep_initial_state
 from .normalize import normalize
 from .scheme import Scale, plan
 from .stock_folding import guard_stock_folding
+from .training import Training, normalize_for_training
 
 
 class NxpQuantizer(Quantizer):
@@ -35,10 +44,18 @@ class NxpQuantizer(Quantizer):
         guard_stock_folding()
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
-        return normalize(with_own_tensors(model), self._target, self._keep)
+        prepare = normalize_for_training if _is_for_training() else normalize
+        return prepare(with_own_tensors(model), self._target, self._keep)
 
     def annotate(self, model: GraphModule) -> GraphModule:
-        scheme = plan(model, self._target, Constants(model))
+        trains = _is_for_training()
+        training = Training(model)
+        if trains:
+            training.take_out(self._target, self._keep)
+        scheme = plan(model, self._target, Constants(model), defer_junctions(model))
+        weights = {node: [n for n in node.all_input_nodes if n in scheme.weights] for node in scheme.operators}
+        if trains:
+            training.put_back(scheme)
         first_use: dict[Scale, Any] = {}
 
         def spec(tensor: Node, use: Node | tuple[Node, Node]) -> QuantizationSpecBase:
@@ -46,13 +63,18 @@ class NxpQuantizer(Quantizer):
             if scale in first_use and not scale.fixed:
                 return SharedQuantizationSpec(first_use[scale])
             first_use[scale] = use
-            return _activation_spec(scale)
+            # A junction may yet be left in float, so training must not see it rounded.
+            return _activation_spec(scale, trains and TAIL not in tensor.meta)
 
         for node in scheme.operators:
-            inputs = {operand: spec(operand, (operand, node)) for operand in scheme.operands[node]}
-            inputs |= {n: _weight_spec(scheme.weights[n]) for n in node.all_input_nodes if n in scheme.weights}
-            output = spec(node, node) if node in scheme.scale_of else None
-            node.meta[Q_ANNOTATION_KEY] = QuantizationAnnotation(inputs, output, _annotated=True)
+            for operand in scheme.operands[node]:
+                for source, reader in training.edges(operand, node):
+                    inputs = _annotation(reader).input_qspec_map
+                    inputs[source] = inputs.get(source) or spec(operand, (source, reader))
+            for each in weights[node]:
+                _annotation(node).input_qspec_map[training.tensor(each)] = _weight_spec(scheme.weights[each], trains)
+            if node in scheme.scale_of:
+                _annotation(training.tensor(node)).output_qspec = spec(node, training.tensor(node))
         keep_initial_state(model)
         model.recompile()
         return model
@@ -61,16 +83,35 @@ class NxpQuantizer(Quantizer):
         """The converters were asked about each operator before it was annotated, so nothing is left to check."""
 
 
-def _activation_spec(scale: Scale) -> QuantizationSpecBase:
+def _is_for_training() -> bool:
+    """PT2E does not tell a quantizer, and a flag that the caller forgot would train without any rounding."""
+    return any(frame.f_code is prepare_qat_pt2e.__code__ for frame, _ in traceback.walk_stack(None))
+
+
+def _annotation(node: Node) -> QuantizationAnnotation:
+    return node.meta.setdefault(Q_ANNOTATION_KEY, QuantizationAnnotation(_annotated=True))
+
+
+def _activation_spec(scale: Scale, trains: bool) -> QuantizationSpecBase:
     if scale.fixed:
         return FixedQParamsQuantizationSpec(
             torch.int8, scale.fixed.scale, scale.fixed.zero_point, -128, 127, torch.per_tensor_affine
         )
     scheme = torch.per_tensor_symmetric if scale.symmetric else torch.per_tensor_affine
-    return QuantizationSpec(torch.int8, MinMaxObserver.with_args(eps=SMALLEST_SCALE), -128, 127, scheme)
+    observer = (FakeQuantize if trains else MinMaxObserver).with_args(eps=SMALLEST_SCALE)
+    return QuantizationSpec(torch.int8, observer, -128, 127, scheme)
 
 
-def _weight_spec(axis: int | None) -> QuantizationSpec:
-    observer = MinMaxObserver if axis is None else PerChannelMinMaxObserver
+class _PerChannelFakeQuantize(FakeQuantize):
+    """PT2E gives the axis only to a class with such a name."""
+
+
+def _weight_spec(axis: int | None, trains: bool) -> QuantizationSpec:
+    if trains:
+        kind = FakeQuantize if axis is None else _PerChannelFakeQuantize
+        latest = MovingAverageMinMaxObserver if axis is None else MovingAveragePerChannelMinMaxObserver
+        observer = kind.with_args(observer=latest, averaging_constant=1, eps=SMALLEST_SCALE)
+    else:
+        observer = (MinMaxObserver if axis is None else PerChannelMinMaxObserver).with_args(eps=SMALLEST_SCALE)
     scheme = torch.per_tensor_symmetric if axis is None else torch.per_channel_symmetric
-    return QuantizationSpec(torch.int8, observer.with_args(eps=SMALLEST_SCALE), -127, 127, scheme, axis)
+    return QuantizationSpec(torch.int8, observer, -127, 127, scheme, axis)

@@ -101,9 +101,9 @@ def _function_of(tensor: Node, constants: Constants) -> list[Node]:
 
 def _is_pointwise(node: Node) -> bool:
     found = converter_of(node)
-    if found is None or is_getitem(node) or copied_input(node) or not is_float(node):
+    if found is None or not is_float(node) or rule_of(node).kind is Kind.RENAMES:
         return False
-    return found.lower is None or found.rule.kind is Kind.CLAMPS or torch.Tag.pointwise in operator_of(node).tags
+    return found.lower is None or rule_of(node).kind is Kind.CLAMPS or torch.Tag.pointwise in operator_of(node).tags
 
 
 def _is_uniform(value: torch.Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -14,6 +15,15 @@ from .encodings import Rounded, covering, nearest
 from .layers import Layer
 from .ranges import Range, hull, unsaturated
 from .scheme import Scale, Scheme
+
+
+@dataclass(frozen=True, eq=False)
+class Factors:
+    """An operand with one value for each channel, and how it is rescaled to give a product gains of its own."""
+
+    operand: Node
+    ratios: torch.Tensor
+    encoding: Quantization
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +41,7 @@ class Recipe:
     shifts: Mapping[Node, torch.Tensor] = field(default_factory=dict)  # what is added to each layer's bias
     # Each hardswish or sigmoid whose gate is computed apart, from a copy of its input without gains.
     split_gates: frozenset[Node] = frozenset()
+    rescaled_factors: Mapping[Node, Factors] = field(default_factory=dict)  # by the product that reads them
 
     def encoding(self, tensor: Node) -> Quantization:
         return self.encodings[self.scheme.scale_of[tensor]]
@@ -41,6 +52,10 @@ class Recipe:
         low, high = (limit - encoding.zero_point for limit in encoding.limits)
         step = encoding.scale / self.gains.get(tensor, 1)
         return (value * (1 / step)).round_().clamp_(low, high).mul_(step)
+
+    def observe(self, node: Node, value: Any) -> Any:
+        """For `runner`, to round the activations."""
+        return self.rounded(node, value) if node in self.scheme.scale_of else value
 
     def real_weights(self) -> dict[Node, torch.Tensor]:
         real = {node: rounded.real for node, rounded in self.weights.items()}

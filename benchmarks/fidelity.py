@@ -1,0 +1,59 @@
+"""How well pretrained classifiers keep the float model's answers, through the simulator, beside the peers.
+
+usage: python -m benchmarks.fidelity [--target T] [--effort E] [--activations A] [--cycles] [TIMM_MODEL...]
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+import nxp_backend
+from nxp_backend.tflite import without_plans
+
+from . import judge, photos
+
+PEERS = json.loads((Path(__file__).parent / "peers.json").read_text())["photos"]
+
+
+def channels_last(crops: list[tuple[torch.Tensor]]) -> list[torch.Tensor]:
+    return [x.contiguous(memory_format=torch.channels_last) for (x,) in crops]
+
+
+def vela_cycles(compiled: nxp_backend.CompiledModel) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "model.tflite"
+        path.write_bytes(without_plans(compiled.partitions[0].tflite))
+        return judge.vela(path)["cycles"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=photos.PRETRAINED)
+    parser.add_argument("--target", default="imxrt700")
+    parser.add_argument("--effort", default="accurate")
+    parser.add_argument("--activations", default="int8")
+    parser.add_argument("--cycles", action="store_true", help="also ask Vela")
+    options = vars(parser.parse_args())
+    names, cycles = options.pop("models"), options.pop("cycles")
+    calibration = channels_last(photos.crops(photos.CALIBRATION, 64))
+    evaluation = channels_last(photos.crops(photos.EVALUATION, 192, 1))
+    for name in names:
+        model = photos.load(name)
+        start = time.process_time()
+        compiled = nxp_backend.compile(model, calibration, min_sqnr_db=None, **options)
+        seconds = time.process_time() - start
+        with torch.no_grad():
+            expected = torch.cat([model(x) for x in evaluation])
+        row = photos.fidelity(expected, torch.cat([compiled.run(x)[0] for x in evaluation]))
+        row |= {"cpu_seconds": round(seconds), "partitions": len(compiled.partitions)}
+        row |= {"bytes": sum(len(partition.tflite) for partition in compiled.partitions)}
+        row |= {"vela_cycles": vela_cycles(compiled)} if cycles else {}
+        print(name, json.dumps(row | {"peers": PEERS.get(name)}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
