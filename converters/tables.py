@@ -18,6 +18,8 @@ from .weights import scale_channels
 UNIT_INTERVAL = Quantization.of(1 / 256, -128)
 SIGNED_UNIT_INTERVAL = Quantization.of(1 / 128, 0)
 MOST_STEPS = 2
+WIDE_UNIT_INTERVAL = Quantization.of(2**-15, bits=16)
+MOST_WIDE_STEPS = 32  # the int16 kernels interpolate in tables of their own
 
 Function = Callable[[np.ndarray], np.ndarray]
 Candidate = Callable[[Builder, Tensor], Tensor]
@@ -36,13 +38,14 @@ def look_up(b: Lowering, x: Value, function: Function) -> Value:
         raise UnsupportedError("it gives NaN for every input")
     results = np.interp(real, real[defined], np.clip(results[defined], *wanted.dequantize(wanted.limits)))
     expected = wanted.quantize(results).astype(int)
-    errors = {}
+    errors, (near, most) = {}, (1, MOST_STEPS) if x.q.bits == 8 else (MOST_WIDE_STEPS // 2, MOST_WIDE_STEPS)
+    b.allowed_steps = max(b.allowed_steps, 1 if x.q.bits == 8 else most)  # in int16, only some inputs are tried
     for candidate in _candidates(x.q, real, results, wanted):
         probe = Builder(b.target.refusal)
         try:
             graph = probe.finish(probe.requantize(candidate(probe, probe.input(inputs.shape, x.q)), wanted))
             error = np.abs(Evaluator(graph).run(inputs)[0] - expected)[defined].max()
-            if error <= 1:
+            if error <= near:
                 return x.holding(candidate(b, x.tensor))
             errors[candidate] = error
         except UnsupportedError:
@@ -50,8 +53,8 @@ def look_up(b: Lowering, x: Value, function: Function) -> Value:
     if not errors:
         raise UnsupportedError(f"{b.target.name} has no int{x.q.bits} operator that comes near it")
     best = min(errors, key=errors.__getitem__)
-    if errors[best] > MOST_STEPS:
-        raise UnsupportedError(f"the closest form on {b.target.name} is {errors[best]} steps off, above {MOST_STEPS}")
+    if errors[best] > most:
+        raise UnsupportedError(f"the closest form on {b.target.name} is {errors[best]} steps off, above {most}")
     b.allowed_steps = max(b.allowed_steps, int(errors[best]))
     return x.holding(best(b, x.tensor))
 
@@ -68,6 +71,10 @@ def _candidates(
         return lambda b, x: b.emit(Op.MUL, x, single(Op.LOGISTIC, UNIT_INTERVAL)(b, logit(b, x)), quantization=wanted)
 
     yield lambda b, x: x
+    if source.bits == 16:
+        yield from (single(Op.LOGISTIC, WIDE_UNIT_INTERVAL), single(Op.TANH, WIDE_UNIT_INTERVAL), single(Op.ABS))
+        yield single(Op.LEAKY_RELU, alpha=float(abs(results[127] / real[127])))
+        return
     yield single(Op.LOGISTIC, UNIT_INTERVAL)
     yield single(Op.TANH, SIGNED_UNIT_INTERVAL)
     yield from map(single, (Op.HARD_SWISH, Op.RELU, Op.ABS))

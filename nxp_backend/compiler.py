@@ -35,7 +35,7 @@ def compile(
     """
     chip, keep = get_target(target), KeepOnCpu(keep_on_cpu)
     require_choice("io", io, "float", "int8")
-    options = Options(effort, activations, min_sqnr_db)
+    options = Options(effort, activations, min_sqnr_db, int8_io=io == "int8")
     goal = MemoryGoal(optimize, sram_budget, float_io=io == "float")
     module, samples = capture(model, calibration, example_inputs)
     quantized = quantize_module(module, samples, chip, keep, options)

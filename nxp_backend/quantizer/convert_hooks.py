@@ -24,7 +24,8 @@ class _Hook(PlaceholderObserver):
         self.action = action
 
     def convert(self, model: GraphModule, node: Node) -> None:
-        model.graph.erase_node(node)
+        for spent in (node, first_input(node)):
+            model.graph.erase_node(spent)
         self.action(model)
 
 
@@ -32,8 +33,8 @@ def on_convert(module: GraphModule, name: str, action: Callable[[GraphModule], N
     """`action` runs before all observers have become quantize nodes if `first`, and otherwise after."""
     graph = module.graph
     module.add_module(name, _Hook(action))
-    with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder") if first else graph.output_node()):
-        graph.call_module(name, (None,))
+    with graph.inserting_before(None if first else graph.output_node()):
+        graph.call_module(name, (graph.get_attr(name),))  # an observer must observe something
 
 
 def keep_initial_state(module: GraphModule) -> None:

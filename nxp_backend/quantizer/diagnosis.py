@@ -88,6 +88,7 @@ def measure_layers(recipe: Recipe, samples: Sequence[Sample]) -> list[LayerFidel
     tallies = {_layer_of(tensor, recipe): _Tally() for tensor in tensors}
     runner, weights = recipe.runner(), recipe.real_weights()
     probed = probe(recipe.module, samples)
+    shifts = {each.node: each.along_channels(recipe.shifts[each.node]) for each in recipe.layers if recipe.shifts}
     values: Values
 
     def compare(node: Node, value: Any) -> Any:
@@ -101,12 +102,14 @@ def measure_layers(recipe: Recipe, samples: Sequence[Sample]) -> list[LayerFidel
         runner(sample, compare)
         for tensor in tensors:
             tally, value = tallies[_layer_of(tensor, recipe)], values[tensor]
-            tally.activation_loss += _loss(recipe.rounded(tensor, value) - value, gradients[tensor])
+            tally.activation_loss += rounding_loss(recipe, tensor, value, gradients[tensor])
             tally.values += value.numel()
             tally.clipped += _clipped(recipe, tensor, value)
         for node in filter(weights_of, scheme.operators):
             changed = call(node, lambda n, v=values: weights[n] if n in weights else v[n] if n in v else constants[n])
-            tallies[origin(node)].weight_loss += _loss(changed - values[node], gradients[node])
+            errors = [changed - values[node], *([changed + shifts[node] - values[node]] if node in shifts else [])]
+            # A shift of the bias makes up for the weights, but also for the layers before.
+            tallies[origin(node)].weight_loss += min(_loss(error, gradients[node]) for error in errors)
     total = sum(tally.activation_loss + tally.weight_loss for tally in tallies.values()) or 1
     return [
         LayerFidelity(
@@ -128,6 +131,10 @@ def _layer_of(tensor: Node, recipe: Recipe) -> Origin:
     source = first_input(tensor) if tensor.all_input_nodes else tensor
     is_fused = source in recipe.scheme.operands and source not in recipe.scheme.scale_of
     return origin(source if is_fused else tensor)
+
+
+def rounding_loss(recipe: Recipe, tensor: Node, value: torch.Tensor, gradient: torch.Tensor) -> float:
+    return _loss(recipe.rounded(tensor, value) - value, gradient) if recipe.scheme.rounds(tensor) else 0
 
 
 def _loss(error: torch.Tensor, gradient: torch.Tensor) -> float:

@@ -7,12 +7,14 @@ from torch.fx import Graph, GraphModule, Node
 
 from ..fx.constants import Constants, remove_dead_nodes, remove_unused_constants
 from ..fx.nodes import aten, derive, example, first_input, stand_in
-from ..fx.qdq import DEQUANTIZE, DEQUANTIZE_CHANNELS, as_arguments, round_trip
+from ..fx.qdq import DEQUANTIZE, DEQUANTIZE_CHANNELS, as_arguments, is_dequantize, is_quantize, quantization_of, round_trip
 from ..ir import Quantization
-from .encodings import Rounded, covering, held_by, nearest
+from ..partitioner.units import find_units
+from .encodings import Rounded, covering, held_by, nearest, wide
 from .recipe import Recipe
 
 _SIGMOID_REACH = 6.25  # beyond this, its int8 result no longer changes
+_SIGMOID_INPUT = Quantization.of(2**-11, bits=16)
 
 
 def emit(recipe: Recipe) -> GraphModule:
@@ -41,8 +43,12 @@ def emit(recipe: Recipe) -> GraphModule:
             _split_gate(gate, twins[gate], recipe, constants)
     for product, factors in recipe.rescaled_factors.items():
         twin, position = twins[product], product.args.index(factors.operand)
-        twin.update_arg(position, _scale_channels(twin.args[position], twin, factors.ratios, 0, factors.encoding, constants))
+        encoding = wide(factors.encoding) if recipe.encoding(factors.operand).bits == 16 else factors.encoding
+        scaled = _scale_channels(twin.args[position], twin, factors.ratios, 0, constants)
+        twin.update_arg(position, round_trip(scaled, encoding))
     remove_dead_nodes(module)
+    if any(encoding.bits == 16 for encoding in recipe.encodings.values()):
+        _match_widths(module, constants)
     remove_unused_constants(module)
     module.recompile()
     return module
@@ -76,19 +82,25 @@ def _split_gate(gate: Node, twin: Node, recipe: Recipe, constants: Constants) ->
     source, x = first_input(gate), first_input(twin)
     gains = recipe.gains.get(source, torch.ones(1)).flatten().expand(example(gate).shape[1])
     if gate.target is aten.hardswish.default:
-        ramp = _scale_channels(x, twin, 1 / (6 * gains), 0.5, covering(0, 1), constants)
+        is_wide = 16 in (recipe.encoding(source).bits, recipe.encoding(gate).bits)
+        ramp = _scale_channels(x, twin, 1 / (6 * gains), 0.5, constants)
+        if is_wide:  # int16 is symmetric, so only its top clamps
+            with twin.graph.inserting_before(twin):
+                ramp = derive(twin, aten.relu.default, ramp, like=example(ramp))
+        ramp = round_trip(ramp, Quantization.of(1 / 32767, bits=16) if is_wide else covering(0, 1))
         with twin.graph.inserting_before(twin):
             twin.replace_all_uses_with(derive(twin, aten.mul.Tensor, x, ramp, like=example(twin)))
     else:
         low, high = (limit / float(gains.min()) for limit in held_by(recipe.encoding(source)))
         encoding = covering(max(low, -_SIGMOID_REACH), min(high, _SIGMOID_REACH))
-        twin.replace_input_with(x, _scale_channels(x, twin, 1 / gains, 0, encoding, constants))
+        encoding = _SIGMOID_INPUT if recipe.encoding(source).bits == 16 else encoding
+        twin.replace_input_with(x, round_trip(_scale_channels(x, twin, 1 / gains, 0, constants), encoding))
 
 
 def _scale_channels(
-    x: Node, reader: Node, factors: torch.Tensor, offset: float, encoding: Quantization, constants: Constants
+    x: Node, reader: Node, factors: torch.Tensor, offset: float, constants: Constants
 ) -> Node:
-    """A quantized 1x1 depthwise convolution, just before `reader`."""
+    """A 1x1 depthwise convolution with quantized weights, just before `reader`."""
     spatial = example(x).dim() - 2
     weight, ones = factors.reshape(-1, 1, *[1] * spatial), [1] * spatial
     with x.graph.inserting_before(reader):
@@ -96,4 +108,18 @@ def _scale_channels(
         convolve = aten.conv2d.default if spatial == 2 else aten.conv1d.default
         scaled = derive(reader, convolve, x, *parameters, ones, [0] * spatial, ones, len(factors), like=example(x))
     _store_weights(parameters[0], nearest(weight, 0), 0, constants)
-    return round_trip(scaled, encoding)
+    return scaled
+
+
+def _match_widths(module: GraphModule, constants: Constants) -> None:
+    """An operator has one width. One that touches an int16 tensor gets its int8 ones through a requantization."""
+    widened: dict[Node, Node] = {}
+    for unit in find_units(module.graph, constants):
+        ends = [node for node in (*unit.entries, *unit.exits) if is_quantize(node) or is_dequantize(node)]
+        narrow = [node for node in ends if quantization_of(node).bits == 8]
+        for node in narrow if len(narrow) < len(ends) else ():
+            source = first_input(node) if is_quantize(node) else node
+            if source not in widened:
+                widened[source] = round_trip(source, wide(quantization_of(node)))
+            for reader in [node] if is_quantize(node) else unit.body:
+                reader.replace_input_with(source, widened[source])

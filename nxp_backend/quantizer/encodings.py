@@ -21,6 +21,11 @@ def covering(low: float, high: float, symmetric: bool = False) -> Quantization:
     return Quantization.of(scale, round(-128 - low / scale))
 
 
+def wide(narrow: Quantization) -> Quantization:
+    """The int16 quantization that holds every value of an int8 one exactly."""
+    return Quantization.of(narrow.scale / 128, bits=16)
+
+
 def held_by(quantization: Quantization) -> tuple[float, float]:
     low, high = quantization.dequantize(quantization.limits).tolist()
     return low, high

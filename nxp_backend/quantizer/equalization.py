@@ -17,7 +17,7 @@ from .layers import Layer
 from .noise import NoiseModel
 from .profile import Profile, profile
 from .recipe import Factors, Recipe
-from .scheme import plan
+from .scheme import averages, plan
 from .subsets import Subset
 
 # Below this much noise, 30 dB, nothing is worth a cycle or a byte.
@@ -26,6 +26,7 @@ LEAST_SHARE = 0.005
 PRICE = 1.0
 INSURANCE = 0.2
 MOST_INSURANCE = 3.0
+CHANNEL_INSURANCE = 0.5
 LEAST_CUT = 0.6
 _BYTES_PER_SCALE = 20  # in the file and in TFLite Micro's arena
 
@@ -36,8 +37,9 @@ def equalized(recipe: Recipe, target: Target, data: Subset, fit: Subset) -> Reci
     measured = profile(recipe, channels, data, fit)
     market = _Market(NoiseModel(recipe.scheme, constants, layers, channels, measured), layers)
     channels = channels.tied(market.declined_operators())
-    averages = {n for n in recipe.scheme.operators if _can_rescale(n, recipe, target) and market.own_scale_pays(n)}
-    scheme = plan(recipe.module, target, constants, averages)
+    paying = filter(market.own_scale_pays, filter(averages, recipe.scheme.operators))
+    rescaling = {node for node in paying if not refusal(node, target, constants, wanted=Quantization.of(1 / 1024))}
+    scheme = plan(recipe.module, target, constants, rescaling)
     finer = {layer.weight: int(layer.is_transposed) for layer in layers if market.channel_scales_pay(layer)}
     scheme = replace(scheme, weights=scheme.weights | finer)
     measured = _insured(NoiseModel(scheme, constants, layers, channels, measured), market.gains)
@@ -54,7 +56,6 @@ def equalized(recipe: Recipe, target: Target, data: Subset, fit: Subset) -> Reci
             ratios = (best[channels.of(product)] / best[channels.of(x)]).float()
             low, high = (measured.reach[factors] * ratios).amax(1).tolist()
             rescaled[product] = Factors(factors, ratios, covering(-low, high))
-    print(f"predicted {-10*torch.tensor(model.total(best)).log10():.1f} act {-10*model.activation_noise(best).sum().log10():.1f} gates {sum(first_input(g) in gains for g in channels.gates)}/{len(channels.gates)} se {len(rescaled)}/{len(channels.excitations)} avg {len(averages)} finer {len(finer)}")
     return replace(
         recipe,
         scheme=scheme,
@@ -70,13 +71,16 @@ def _insured(model: NoiseModel, gains: torch.Tensor) -> Profile:
     """Unseen data can reach far beyond any estimate, so tensors that add little noise buy room with a little more."""
     noise = model.activation_noise(gains)
     factors = (1 + INSURANCE * noise.mean() / noise).nan_to_num(1).sqrt().clamp(max=MOST_INSURANCE).tolist()
-    return model.profile.widened({node: each for scale, each in zip(model.scales, factors) for node in scale.tensors})
-
-
-def _can_rescale(node: Node, recipe: Recipe, target: Target) -> bool:
-    """Whether it is an average that shares its input's scale, and that the target could run with a finer one."""
-    averages = rule_of(node).kind is Kind.SELECTS and any(word in operator_name(node) for word in ("avg", "mean"))
-    return averages and not refusal(node, target, recipe.constants, wanted=Quantization.of(1 / 1024))
+    profile, reach = model.profile, {}
+    for scale, factor in zip(model.scales, factors):
+        for node in filter(profile.reach.__contains__, scale.tensors):
+            sides, sensitivity = profile.reach[node], profile.sensitivity[node]
+            # Any channel may yet do what the widest did, and goes as far towards that as its share pays for.
+            affordable = 255 * (12 * CHANNEL_INSURANCE * noise.mean() / len(sensitivity) / sensitivity).sqrt()
+            widest = sides.amax(1, keepdim=True)
+            spare = (affordable * widest / widest.sum()).nan_to_num(0).float()
+            reach[node] = (sides.hypot(spare).minimum(widest) * factor).minimum(profile.most[node])
+    return replace(profile, reach=reach)
 
 
 class _Market:
@@ -86,7 +90,7 @@ class _Market:
         self.model, self.gains = model, model.best_gains()
         self.total = model.total(self.gains)
         self.activation_bytes = sum(example(node).numel() for node in model.profile.reach)
-        self.weight_bytes = sum(example(layer.weight).numel() for layer in layers) or 1
+        self.all_bytes = self.activation_bytes + sum(example(layer.weight).numel() for layer in layers)
 
     def declined_operators(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """The ties between gains that come from doing without each extra operator that does not pay."""
@@ -106,14 +110,14 @@ class _Market:
         low, high = self.model.ranges(self.gains)[self.model.scheme.scale_of[average]]
         own = float((profile.reach[average] * gains).amax(1).sum())
         weight = float((profile.sensitivity[average] / gains**2).sum()) / (12 * 255**2)
-        cost = example(first_input(average)).numel() / self.weight_bytes  # it becomes a convolution with all ones
+        cost = example(first_input(average)).numel() / self.all_bytes  # it becomes a convolution with all ones
         return own < (high - low) / 2 and self._pays(weight * (high - low) ** 2, weight * own**2, cost)
 
     def channel_scales_pay(self, layer: Layer) -> bool:
         if self.model.scheme.weights[layer.weight] is not None:
             return False
         before, after = (float(self.model.weight_noise(layer, self.gains, each)) for each in (False, True))
-        return self._pays(before, after, _BYTES_PER_SCALE * example(layer.bias).numel() / self.weight_bytes)
+        return self._pays(before, after, _BYTES_PER_SCALE * example(layer.bias).numel() / self.all_bytes)
 
     def _pays(self, before: float, after: float, cost: float) -> bool:
         saved = before - after

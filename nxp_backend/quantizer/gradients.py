@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from ..fx.constants import attribute
 from ..fx.nodes import example, is_float
 from ..fx.runner import Observer, Runner
 
@@ -34,7 +35,10 @@ def probe(
     module: GraphModule, samples: Sequence[Sequence[torch.Tensor]]
 ) -> Iterator[tuple[Values, Values]]:
     """Each sample's float values and their gradients. Noise comes out relative to the goals' power."""
-    runner, generator = Runner(module), torch.Generator().manual_seed(0)
+    with torch.inference_mode(False):
+        stored = {node: attribute(module, node) for node in module.graph.find_nodes(op="get_attr")}
+        tensors = {node: _traceable(value) for node, value in stored.items() if isinstance(value, torch.Tensor)}
+    runner, generator = Runner(module, constants=tensors), torch.Generator().manual_seed(0)
     power = _power_of_goals(module, samples)
     values: Values = {}
 
@@ -44,8 +48,8 @@ def probe(
         return value
 
     for sample in samples:
-        with torch.enable_grad():
-            runner.differentiably(sample, keep)
+        with torch.inference_mode(False), torch.enable_grad():
+            runner.differentiably(list(map(_traceable, sample)), keep)
         directions = {
             goal: (torch.randint(2, values[goal].shape, generator=generator) * 2 - 1) / (each * len(power)) ** 0.5
             for goal, each in power.items()
@@ -53,6 +57,10 @@ def probe(
         gradients = _backward(values, directions)
         yield {node: value.detach() for node, value in values.items()}, gradients
         values.clear()
+
+
+def _traceable(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone() if tensor.is_inference() else tensor
 
 
 def _backward(values: Values, directions: Values) -> Values:

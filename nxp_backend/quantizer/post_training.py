@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from ..capture import capture
 from ..errors import FidelityError, OptionError
 from ..fidelity import Diagnosis, OutputFidelity
 from ..fx.constants import Constants
+from ..fx.functional import functionalized
+from ..fx.qdq import is_dequantize
 from ..partitioner.options import KeepOnCpu, require_choice
 from ..progress import track
 from ..samples import Samples, peek
@@ -19,10 +22,11 @@ from ..targets import DEFAULT_TARGET, Target, get_target
 from .diagnosis import measure_layers, measure_outputs
 from .emission import emit
 from .junctions import leave_erasing_in_float
+from .mixed import can_mix, mixed
 from .normalize import normalize
 from .ranges import leave_fragile_in_float, leave_unbounded_in_float, observe
 from .recipe import Recipe, plain
-from .refinement import refined
+from .refinement import FEWEST_SAMPLES, refined
 from .scheme import plan
 from .subsets import Subset
 from .wide_norms import even_out_norms
@@ -38,6 +42,7 @@ class Options:
     effort: str = "accurate"
     activations: str = "int8"
     min_sqnr_db: float | None = RUINED_DB
+    int8_io: bool = False
 
     def __post_init__(self) -> None:
         require_choice("effort", self.effort, "fast", "accurate")
@@ -52,10 +57,12 @@ class Quantized:
 
     module: GraphModule
     fidelity: tuple[OutputFidelity, ...]
-    recipe: Recipe
+    recipe: Recipe | None  # None if it came quantized, with no float model to compare with
     calibration: Subset
 
     def diagnose(self, samples: Iterable[Any] | None = None) -> Diagnosis:
+        if self.recipe is None:
+            return Diagnosis((), ())
         if samples is None:
             return Diagnosis(
                 self.fidelity, (*measure_layers(self.recipe, self.calibration.spread(_DIAGNOSED_SAMPLES)),)
@@ -86,6 +93,10 @@ def quantize(
 def quantize_module(
     module: GraphModule, samples: Samples, target: Target, keep: KeepOnCpu, options: Options
 ) -> Quantized:
+    if any(map(is_dequantize, module.graph.nodes)):
+        module = functionalized(module)
+        keep.require_matches(module.graph)
+        return Quantized(module, (), None, Subset.of(samples, module))
     module = normalize(module, target, keep)
     constants, calibration = Constants(module), Subset.of(samples, module)
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
@@ -97,7 +108,11 @@ def quantize_module(
         leave_fragile_in_float(module, constants, ranges)
         leave_erasing_in_float(module, ranges)
         recipe = plain(module, constants, plan(module, target, constants), ranges)
-        recipe, unseen = refined(recipe, target, calibration) if options.effort == "accurate" else (recipe, calibration)
+        widen = partial(mixed, target=target, int8_io=options.int8_io) if options.activations == "mixed" else None
+        if options.effort == "accurate" and len(calibration) >= FEWEST_SAMPLES and recipe.scheme.operators:
+            recipe, unseen = refined(recipe, target, calibration, widen)
+        else:
+            recipe, unseen = widen(recipe, calibration) if widen else recipe, calibration
     quantized = emit(recipe)
     fidelity = measure_outputs(module, quantized, unseen.spread(_MEASURED_SAMPLES[options.effort]))
     if _ruined(fidelity, options):  # a few samples can be unlucky, as when all are negatives of a detector
@@ -118,7 +133,7 @@ def _explain(ruined: list[OutputFidelity], diagnosis: Diagnosis, options: Option
     names = [layer.name for layer in worst if layer.operator not in ("input", "state")]
     remedies = {
         'effort="accurate"': options.effort == "fast",
-        'activations="mixed"': options.activations == "int8" and target.name == "imx93",
+        'activations="mixed"': options.activations == "int8" and can_mix(target),
         f"keep_on_cpu={list(dict.fromkeys(names))}": bool(names),
         "scaling the input's features to like ranges": len(names) < len(worst),
         "calibration data that is typical and preprocessed as in training": True,

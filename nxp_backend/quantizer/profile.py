@@ -16,7 +16,6 @@ from .channels import Channels, clamp_bounds
 from .gradients import probe
 from .layers import Layer
 from .recipe import Recipe
-from .scheme import adds_values
 from .subsets import Subset
 
 # Room for unseen data, at most, as a factor on the whole tensor.
@@ -37,21 +36,18 @@ class Profile:
     output_sensitivity: dict[Layer, torch.Tensor]
     most: dict[Node, torch.Tensor]  # [2, 1]: beyond this, a tensor cannot go or does not matter
 
-    def widened(self, factors: Mapping[Node, float]) -> "Profile":
-        return replace(self, reach={n: (each * factors[n]).minimum(self.most[n]) for n, each in self.reach.items()})
-
 
 def profile(recipe: Recipe, channels: Channels, data: Subset, fit: Subset) -> Profile:
     """The reach covers all the `data`. The rest is from `fit` alone."""
     scheme, factors = recipe.scheme, {operands[1] for operands in channels.excitations.values()}
-    tensors = [n for n in scheme.scale_of if n not in recipe.constants and (n in factors or not _only_moves(n, recipe))]
+    tensors = [n for n in scheme.scale_of if n not in recipe.constants and (n in factors or not scheme.only_moves(n))]
     reach, most = _reach(recipe, tensors, channels, data)
     sensitivity = {node: torch.zeros(reach[node].shape[1]) for node in tensors}
     means, squares, outputs = ({layer: torch.zeros(()) for layer in recipe.layers} for _ in range(3))
     samples = fit.spread(_PROBED_SAMPLES)
     probed = probe(recipe.module, samples)
     for values, gradients in track(probed, "Finding what is sensitive", len(samples)):
-        for node in filter(lambda node: _rounds(node, recipe), tensors):
+        for node in filter(scheme.rounds, tensors):
             gradient, is_active = gradients[node], (values[node] != 0).float()  # zero is always exact
             weighted = gradient.square() * is_active.clamp(min=LEAST_ACTIVITY)
             sensitivity[node] += _by_channel(torch.sum, weighted, channels.numbers.get(node)) / len(samples)
@@ -67,20 +63,6 @@ def profile(recipe: Recipe, channels: Channels, data: Subset, fit: Subset) -> Pr
         reach[node], sensitivity[node] = torch.stack([-low, high]).clamp(min=0)[:, None], torch.zeros(1)
         most[node] = reach[node]
     return Profile(reach, sensitivity, variances, outputs, most)
-
-
-def _only_moves(node: Node, recipe: Recipe) -> bool:
-    """Whether its values are all in another tensor with the same scale."""
-    scheme = recipe.scheme
-    if node not in scheme.operands or rule_of(node).kind not in (Kind.MOVES, Kind.RENAMES) or adds_values(node):
-        return False
-    sources = scheme.operands[node] or scheme.operands.get(first_input(node), [])
-    return bool(sources) and scheme.scale_of[sources[0]] is scheme.scale_of[node]
-
-
-def _rounds(node: Node, recipe: Recipe) -> bool:
-    picks = any(word in operator_name(node) for word in ("max", "min", "nearest"))
-    return not (picks and node in recipe.scheme.operands and rule_of(node).kind is Kind.SELECTS)
 
 
 def _by_channel(reduce: Callable[..., torch.Tensor], value: torch.Tensor, numbers: torch.Tensor | None) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """What `effort="accurate"` adds. No step helps every model, so each must show that it does on samples held back."""
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from ..fx.runner import Runner
@@ -20,22 +22,20 @@ _MOST_FITTED, _MOST_HELD_BACK = 128, 16
 _ROOM_DB = 1.0
 
 
-def refined(recipe: Recipe, target: Target, calibration: Subset) -> tuple[Recipe, Subset]:
+def refined(recipe: Recipe, target: Target, calibration: Subset, widen: Callable[[Recipe, Subset], Recipe] | None) -> tuple[Recipe, Subset]:
     """The best recipe, and the samples that it was judged on."""
-    if len(calibration) < FEWEST_SAMPLES or not recipe.scheme.operators:
-        return recipe, calibration
     fit, held_back = calibration.split(min(max(len(calibration) // 5, 2), _MOST_HELD_BACK))
     fit = fit.spread(_MOST_FITTED)
     recipe = replace(recipe, layers=find_layers(recipe.scheme, recipe.constants))
     steps = (
         (lambda best: equalized(best, target, calibration, fit), _ROOM_DB),
         (lambda best: compensated(best, fit), 0),
+        *[(lambda best: widen(best, fit), math.inf)] * bool(widen),
         (lambda best: corrected(best, fit), 0),
     )
     score = _decibels(recipe, held_back)
     for step, allowance in steps:
         candidate = step(recipe)
-        print("step", score, _decibels(candidate, held_back))
         if (reached := _decibels(candidate, held_back)) + allowance > score:
             recipe, score = candidate, reached
     return recipe, held_back

@@ -11,7 +11,7 @@ from ..converters.driver import converter_of, rule_of, weights_of
 from ..converters.registry import Kind
 from ..fx.constants import Constants
 from ..fx.functional import stores
-from ..fx.nodes import arguments, aten, derive, example, first_input, float_reason, is_float, is_getitem, remember
+from ..fx.nodes import arguments, aten, derive, example, first_input, float_reason, is_float, is_getitem, operator_name, remember
 from ..groups import Groups
 from ..ir import Quantization
 from ..targets import Target
@@ -40,6 +40,18 @@ class Scheme:
     @property
     def scales(self) -> list[Scale]:
         return list(dict.fromkeys(self.scale_of.values()))
+
+    def only_moves(self, tensor: Node) -> bool:
+        """Whether its values are all in other tensors with the same scale."""
+        if tensor not in self.operands or rule_of(tensor).kind not in (Kind.MOVES, Kind.RENAMES) or _adds_values(tensor):
+            return False
+        sources = self.operands[first_input(tensor) if is_getitem(tensor) else tensor]
+        return bool(sources) and self.scale_of[sources[0]] is self.scale_of[tensor]
+
+    def rounds(self, tensor: Node) -> bool:
+        """Whether it has values that were not already on its grid."""
+        selects = tensor in self.operands and rule_of(tensor).kind is Kind.SELECTS
+        return not self.only_moves(tensor) and (not selects or averages(tensor) or "linear" in operator_name(tensor))
 
 
 def plan(module: GraphModule, target: Target, constants: Constants, rescaling: Container[Node] = ()) -> Scheme:
@@ -129,7 +141,7 @@ class _Planner:
         results = [result for result in results if is_float(result) and not _is_fused(result, chosen)]
         shares = rule.shares_scale or (rule.bound_by and self.target.demands(rule.bound_by, SAME_QUANTIZATION))
         if shares and node not in self.rescaling and not node.meta.get(_REQUANTIZES):
-            if len(set(map(self._fixed, operands))) > 1 or adds_values(node):
+            if len(set(map(self._fixed, operands))) > 1 or _adds_values(node):
                 operands = [self._free(operand, node) for operand in operands]
             for tensor in (*operands[1:], *results):
                 self.groups.join(tensor, operands[0])
@@ -174,5 +186,9 @@ def _is_fused(node: Node, chosen: set[Node]) -> bool:
     return not others and user in chosen and rule_of(node).takes_activation and rule_of(user).kind is Kind.CLAMPS
 
 
-def adds_values(node: Node) -> bool:
+def averages(node: Node) -> bool:
+    return rule_of(node).kind is Kind.SELECTS and any(word in operator_name(node) for word in ("avg", "mean"))
+
+
+def _adds_values(node: Node) -> bool:
     return node.target is aten.constant_pad_nd.default and arguments(node)["value"] != 0

@@ -1,0 +1,119 @@
+"""Puts the tensors that lose the most in int16, where the target has that for every operator around them."""
+
+import warnings
+from collections import defaultdict
+from dataclasses import replace
+from functools import cache
+
+from torch.fx import Node
+
+from ..converters.driver import converter_of, refusal, rule_of
+from ..converters.registry import Kind
+from ..converters.tables import WIDE_UNIT_INTERVAL
+from ..fx.nodes import aten, example, first_input, is_getitem, operator_name
+from ..ir import Activation, Op, Quantization
+from ..progress import track
+from ..targets import Target
+from .channels import clamp_bounds
+from .diagnosis import rounding_loss
+from .encodings import held_by
+from .gradients import probe
+from .recipe import Recipe
+from .scheme import Scale
+from .subsets import Subset
+
+_PROBED_SAMPLES = 16
+# It stops once this share of the activations' noise is left, or this share of the tensors is in int16.
+LOSS_LEFT, MOST_TENSORS = 0.1, 0.2
+_LEAST_GAIN = 0.01  # of the loss that is left
+_FUNCTIONS = ("aten.sigmoid", "aten.tanh", "aten.leaky_relu", "aten.abs")
+
+
+def can_mix(target: Target) -> bool:
+    """Whether the NPU converts between the widths. Otherwise only a whole stretch of operators can be in int16."""
+    return bool(target.operators[Op.QUANTIZE].int16)
+
+
+def mixed(recipe: Recipe, samples: Subset, target: Target, int8_io: bool) -> Recipe:
+    around = _Surroundings(recipe, target, int8_io)
+    losses = _losses(recipe, samples.spread(_PROBED_SAMPLES))
+    left = total = sum(losses.values())
+    chosen: set[Scale] = set()
+    for scale in sorted(losses, key=lambda scale: -losses[scale]):
+        is_enough = left <= LOSS_LEFT * total or len(chosen) >= max(MOST_TENSORS * len(losses), 5)
+        if is_enough or losses[scale] < _LEAST_GAIN * left:
+            break
+        if scale not in chosen and all(map(around.allows, together := around.together_with(scale))):
+            chosen |= together
+            left = sum(loss for each, loss in losses.items() if each not in chosen)
+    if not chosen and total:
+        warnings.warn(
+            f'activations="mixed" left every tensor in int8: {target.name} lacks int16 for the operators around the '
+            "sensitive ones.",
+            stacklevel=2,
+        )
+    operators = {node for scale in chosen for node in around.operators[scale]}
+    # Between two int16 operators, int8 would only cost two conversions.
+    chosen |= {s for s in recipe.scheme.scales if around.operators[s] <= operators and around.allows(s)}
+    return replace(
+        recipe,
+        encodings={s: _widened(s, encoding) if s in chosen else encoding for s, encoding in recipe.encodings.items()},
+        split_gates=recipe.split_gates | {node for node in operators if node.target is aten.hardswish.default},
+    )
+
+
+def _widened(scale: Scale, narrow: Quantization) -> Quantization:
+    """One of the eight new bits goes to room for unseen data."""
+    low, high = held_by(narrow)
+    return WIDE_UNIT_INTERVAL if scale.fixed else Quantization.of(2 * max(-low, high) / 32767, bits=16)
+
+
+def _losses(recipe: Recipe, samples: Subset) -> dict[Scale, float]:
+    losses = dict.fromkeys(recipe.scheme.scales, 0.0)
+    for values, gradients in track(probe(recipe.module, samples), "Choosing int16 tensors", len(samples)):
+        for tensor, scale in recipe.scheme.scale_of.items():
+            if tensor in values:
+                losses[scale] += rounding_loss(recipe, tensor, values[tensor], gradients[tensor])
+    return losses
+
+
+class _Surroundings:
+    """The operators that read or write each scale's tensors."""
+
+    def __init__(self, recipe: Recipe, target: Target, int8_io: bool) -> None:
+        self.recipe, self.target, self.int8_io = recipe, target, int8_io
+        self.operators, self.scales = defaultdict[Scale, set[Node]](set), defaultdict[Node, set[Scale]](set)
+        self._runs = cache(self._runs_in_int16)
+        scheme = recipe.scheme
+        for node in scheme.operators:
+            source = first_input(node)
+            unit = [source, node] if source in scheme.operands and source not in scheme.scale_of else [node]
+            tensors = [tensor for member in unit for tensor in (*scheme.operands[member], member)]
+            for scale in (scheme.scale_of[tensor] for tensor in tensors if tensor in scheme.scale_of):
+                self.operators[scale].update(unit)
+                for member in unit:
+                    self.scales[member].add(scale)
+
+    def together_with(self, scale: Scale) -> set[Scale]:
+        found, pending = {scale}, [] if can_mix(self.target) else [scale]
+        while pending:
+            beside = {other for node in self.operators[pending.pop()] for other in self.scales[node]} - found
+            found |= beside
+            pending += beside
+        return found
+
+    def allows(self, scale: Scale) -> bool:
+        at_boundary = any(n.op == "placeholder" or any(u.op == "output" for u in n.users) for n in scale.tensors)
+        return not (self.int8_io and at_boundary) and all(map(self._runs, self.operators[scale]))
+
+    def _runs_in_int16(self, node: Node) -> bool:
+        constants, found = self.recipe.constants, converter_of(node)
+        if found is None or any(operand in constants for operand in self.recipe.scheme.operands[node]):
+            return False
+        if rule_of(node).kind is Kind.CLAMPS and first_input(node) not in self.recipe.scheme.scale_of and clamp_bounds(node) in [kind.bounds for kind in Activation]:
+            return True  # it runs inside the operator before
+        if node.target is aten.hardswish.default:  # as a ramp and a product
+            return can_mix(self.target) and example(node).dim() in (3, 4)
+        if (found.lower is None and not is_getitem(node)) or rule_of(node).fixed_output:
+            return operator_name(node) in _FUNCTIONS and can_mix(self.target)
+        return not refusal(node, self.target, constants, WIDE_UNIT_INTERVAL, WIDE_UNIT_INTERVAL)

@@ -1,0 +1,239 @@
+"""`effort="accurate"`."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import nxp_backend
+from benchmarks.zoo import samples
+from nxp_backend.fx.runner import Runner
+from nxp_backend.quantizer import refinement
+from nxp_backend.quantizer.biases import corrected
+from nxp_backend.quantizer.encodings import nearest
+from nxp_backend.quantizer.layers import find_layers
+from nxp_backend.quantizer.rounding import compensated
+
+from ..harness import Function, assert_close, assert_equals_micro, assert_whole, compile_fast, float_results, operators
+from .models import IMAGE, decibels, excited, separable, skew
+
+
+def between(body, decades=0.5):
+    """Skewed channels go through `body`, which must keep them in place."""
+    torch.manual_seed(0)
+    first, last = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 4, 1, bias=False)
+    skew(first, last, decades=decades)
+    return Function(lambda first, last, x: last(body(first(x))), first, last)
+
+
+def residual():
+    torch.manual_seed(0)
+    first, branch, last = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(8, 4, 1, bias=False)
+    factors = skew(first, branch, last)
+    with torch.no_grad():
+        branch.weight.transpose(0, -1).mul_(factors), branch.bias.mul_(factors)
+    return Function(lambda first, branch, last, x: last(((y := first(x)) + branch(y)).relu()), first, branch, last)
+
+
+def shuffled():
+    torch.manual_seed(0)
+    left, right, last = nn.Conv2d(3, 4, 1), nn.Conv2d(3, 4, 1), nn.Conv2d(8, 4, 1, bias=False)
+    with torch.no_grad():
+        right.weight.div_(100), right.bias.div_(100), last.weight[:, 1::2].mul_(100)
+
+    def body(left, right, last, x):
+        joined = torch.cat([left(x).relu(), right(x).relu()], 1)
+        return last(joined.view(1, 2, 4, 10, 10).transpose(1, 2).reshape(1, 8, 10, 10))
+
+    return Function(body, left, right, last)
+
+
+def stack(first, last, activation=nn.ReLU):
+    skew(first, last)
+    return nn.Sequential(first, activation(), last).eval()
+
+
+def saturating():
+    """Half the channels sit at ReLU6's bound much of the time, and the others are tiny."""
+    model = separable(nn.ReLU6())
+    with torch.no_grad():
+        model[0].weight.mul_(12), model[2].weight.div_(12)
+    return model
+
+
+torch.manual_seed(0)
+SKEWED = {
+    "relu": separable(nn.ReLU()),
+    "relu6": saturating(),
+    "prelu": separable(nn.PReLU(16)),
+    "hardswish": separable(nn.Hardswish()),
+    "silu": separable(nn.SiLU()),
+    "residual": residual(),
+    "shuffled": shuffled(),
+    "excited": excited(),
+    "pooled_and_padded": between(lambda x: F.pad(F.avg_pool2d(F.max_pool2d(x, 2), 2, 1), (1, 0, 0, 1)), 2),
+    "split_and_joined": between(lambda x: torch.cat([part.relu() for part in x.split([3, 5], 1)], 1), 2),
+    "transposed": stack(nn.ConvTranspose2d(3, 8, 2, 2), nn.ConvTranspose2d(8, 2, 2, 2, bias=False)),
+    "linear": stack(nn.Linear(10, 12), nn.Linear(12, 10, bias=False), nn.LeakyReLU),
+}
+# No gain commutes with these.
+PINNED = {
+    "offset": between(lambda x: x + 0.01),
+    "padded_with_a_value": between(lambda x: F.pad(x, (1, 1), value=0.01)),
+    "two_sided_clamp": between(lambda x: x.clamp(-0.1, 0.1)),
+    "square": between(lambda x: x * x),
+    "mean_over_channels": between(lambda x: x - x.mean(1, keepdim=True)),
+    "sum_across_axes": between(lambda x: x + x.transpose(1, 2)),
+    "layer_on_another_axis": between(lambda x: F.linear(x, torch.eye(8).flip(0))),
+    "read_on_the_cpu": between(lambda x: x + x.cumprod(3) * 0.01),
+    "also_an_output": Function(lambda a, b, x: (y := a(x).relu(), b(y)), nn.Conv2d(3, 8, 1), nn.Conv2d(8, 4, 1)),
+}
+
+
+def compiled_for(model, shapes=IMAGE, count=16, **options):
+    return nxp_backend.compile(model, samples(shapes, count), **options)
+
+
+@pytest.mark.parametrize("name", SKEWED)
+def test_equalization_recovers_skewed_channels(name):
+    model = SKEWED[name]
+    fast, compiled = compile_fast(model, IMAGE, min_sqnr_db=None)[0], compiled_for(model)
+    assert_whole(compiled)
+    assert decibels(model, compiled) > max(decibels(model, fast) + 8, 27)
+    extra = {"hardswish": 1, "silu": 1, "excited": 1}.get(name, 0)
+    assert len(operators(compiled)) <= len(operators(fast)) + extra
+    assert_equals_micro(compiled)
+    compiled.validate(samples(IMAGE, 1))
+
+
+@pytest.mark.parametrize("name", [*PINNED, "relu6", "hardswish", "excited"])
+def test_without_its_rounding_the_equalized_graph_computes_the_same(name, monkeypatch):
+    """The integers of the weights still round, so this is checked to their precision, with activations in float."""
+    monkeypatch.setattr(refinement, "_ROOM_DB", torch.inf)
+    monkeypatch.setattr(refinement, "corrected", lambda recipe, _: recipe)
+    model, data = {**SKEWED, **PINNED}[name], samples(IMAGE, 8)
+    module = nxp_backend.quantize(model, data, min_sqnr_db=None)
+    pairs = [node for node in module.graph.nodes if ".quantize_per_tensor" in str(node.target)]
+    overrides = {node: lambda x, scale, zero, low, high, _: (x / scale + zero).clamp(low, high) for node in pairs}
+    overrides |= {user: lambda x, scale, zero, *_: (x - zero) * scale for node in pairs for user in node.users}
+    runner = Runner(module, overrides)
+    assert_close(float_results(model, data), [runner(sample) for sample in data], decibels=35)
+
+
+def test_no_operator_is_spent_where_channels_are_alike():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Hardswish(), nn.Conv2d(8, 8, 3), nn.SiLU(), nn.Conv2d(8, 4, 1)).eval()
+    assert operators(compiled_for(model)) == operators(compile_fast(model, IMAGE)[0])
+
+
+def test_an_average_of_sparse_values_gets_its_own_scale():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4, False))
+    nn.init.constant_(model[0].bias, -0.8)
+    fast, compiled = compile_fast(model, IMAGE)[0], compiled_for(model)
+    assert "AVERAGE_POOL_2D" in {*operators(fast)} - {*operators(compiled)}
+    assert decibels(model, compiled) > decibels(model, fast) + 8
+
+
+def test_linear_weights_get_a_scale_for_each_channel_only_where_that_pays():
+    def scales(model):
+        nodes = compiled_for(model, [(1, 64)]).partitions[0].plan.graph.nodes
+        return [len(node.inputs[1].q.scales) for node in nodes if node.op == "FULLY_CONNECTED"]
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 16), nn.Tanh(), nn.Linear(16, 4)).eval()
+    assert scales(model) == [1, 1]
+    with torch.no_grad():
+        model[0].weight[0] *= 100
+    assert scales(model) == [16, 1]
+
+
+def plain_recipe(model, data):
+    quantized = nxp_backend.compile(model.eval(), data, effort="fast")._quantized
+    recipe = quantized.recipe
+    return replace(recipe, layers=find_layers(recipe.scheme, recipe.constants)), quantized.calibration
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Conv2d(8, 8, 5, 2, 2, groups=8), (1, 8, 9, 9)),
+        (nn.Conv2d(16, 6, (2, 5), padding="same", dilation=(2, 1), groups=2), (1, 16, 6, 6)),
+        (nn.Conv1d(400, 4, 3), (400, 40)),
+        (nn.Linear(100, 7), (3, 5, 100)),
+    ],
+)
+def test_rounding_makes_up_for_its_own_errors(layer, shape):
+    data = [(x * 0.1 + number % 5,) for number, (x,) in enumerate(samples([shape], 24))]  # inputs that move together
+    recipe, calibration = plain_recipe(nn.Sequential(layer), data[:20])
+    rounded = compensated(recipe, calibration).real_weights()[recipe.layers[0].weight]
+    errors = [
+        sum((torch.func.functional_call(layer, {"weight": weight}, x) - layer(x)).square().sum() for (x,) in data[20:])
+        for weight in (rounded, nearest(layer.weight, recipe.scheme.weights[recipe.layers[0].weight]).real)
+    ]
+    assert errors[0] < errors[1] / 5
+
+
+def test_bias_correction_removes_the_error_in_the_mean():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.Conv2d(32, 8, 1))
+    data = [(x + 20,) for (x,) in samples(IMAGE, 8)]
+    recipe, calibration = plain_recipe(model, data)
+    errors = [
+        torch.cat([each.runner()(sample)[0] - model(*sample) for sample in data]).mean((0, 2, 3)).norm()
+        for each in (recipe, corrected(recipe, calibration))
+    ]
+    assert errors[1] < errors[0] / 4
+
+
+def test_a_step_that_hurts_is_dropped(monkeypatch):
+    model = SKEWED["relu"]
+    monkeypatch.setattr(refinement, "corrected", lambda recipe, _: recipe)
+    without = compiled_for(model).partitions[0].tflite
+    monkeypatch.setattr(refinement, "corrected", lambda r, _: replace(r, shifts={r.layers[-1].node: torch.ones(4)}))
+    assert compiled_for(model).partitions[0].tflite == without
+
+
+class Smoother(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.enter, self.cell = nn.Sequential(nn.Linear(6, 8), nn.ReLU()), nn.GRUCell(8, 8)
+        self.register_buffer("state", torch.zeros(1, 8))
+
+    def forward(self, x):
+        self.state.copy_(self.cell(self.enter(x), self.state))
+        return self.state * 2
+
+
+torch.manual_seed(0)
+UNUSUAL = {
+    "stateful": (Smoother(), samples([(1, 6)], 12)),
+    "transformer": (nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), samples([(1, 5, 8)], 8)),
+    "tokens": (nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 3)), [*torch.randint(9, (8, 1, 1, 6))]),
+    "one_sample": (separable(nn.ReLU())[2:], samples([(1, 16, 5, 5)], 1)),
+    "the_same_sample": (SKEWED["relu6"], samples(IMAGE, 1) * 8),
+    "all_zero": (nn.Sequential(nn.Linear(4, 4, False), nn.ReLU(), nn.Linear(4, 2, False)), [(torch.zeros(1, 4),)] * 8),
+    "no_layers": (Function(lambda x: x.relu() + x), samples([(5,)], 8)),
+    "unbatched": (nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 2)), samples([(4,)], 8)),
+    "nothing_for_the_npu": (Function(lambda x: x.cumprod(0)), samples([(5,)], 8)),
+    "no_derivative": (Function(lambda a, x: torch.heaviside(a(x) + 9, x) * a(x), nn.Linear(4, 4)), samples([(1, 4)], 8)),
+}
+
+
+@pytest.mark.parametrize(("name", "activations"), [(name, "mixed") for name in UNUSUAL] + [("stateful", "int8")])
+def test_unusual_models_and_data(name, activations):
+    model, data = UNUSUAL[name]
+    data = [tuple(sample) for sample in data]
+    compiled = nxp_backend.compile(model.eval(), iter(data), "imx93", activations=activations)
+    assert_close(float_results(model, data), [compiled.run(*sample) for sample in data])
+    assert sum(layer.loss for layer in compiled.diagnose().layers) == pytest.approx(int(name not in ("all_zero", "nothing_for_the_npu")))
+
+
+def test_the_same_data_gives_the_same_bytes_in_any_grad_mode():
+    first = compiled_for(SKEWED["silu"]).partitions[0].tflite
+    torch.rand(3)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert compiled_for(SKEWED["silu"]).partitions[0].tflite == first
