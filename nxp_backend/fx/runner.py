@@ -70,7 +70,7 @@ class Runner:
 
     @torch.no_grad()
     def abreast(self, starts: Mapping[Node, list[Any]], observe: Observer) -> None:
-        """Runs many calls a step at a time, from their inputs and states. `observe` gets a list, with a value for each."""
+        """Runs many calls a step at a time, from their inputs and states. `observe` gets a list of their values."""
         values = {node: observe(node, each) for node, each in starts.items()}
         calls = range(len(next(iter(values.values()))))
         for node in self._steps:

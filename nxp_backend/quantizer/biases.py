@@ -14,7 +14,6 @@ from .recipe import Recipe
 from .subsets import Subset
 
 _HELD_VALUES = 1 << 25  # of the largest tensor, over all samples
-DOUBT = 1.0
 
 
 def corrected(recipe: Recipe, samples: Subset) -> Recipe:
@@ -35,7 +34,7 @@ def corrected(recipe: Recipe, samples: Subset) -> Recipe:
         if layer := layers.get(node):
             misses = torch.stack(wanted[node]) - torch.stack([layer.channel_means(value) for value in values])
             # As much of the mean as chance does not explain.
-            mean, chance = misses.mean(0), DOUBT * misses.var(0) / len(misses)
+            mean, chance = misses.mean(0), misses.var(0) / len(misses)
             shifts[node] = (mean * (1 - chance / mean**2).clamp(min=0)).nan_to_num(0, 0, 0)
             for value in values:
                 value += layer.along_channels(shifts[node])

@@ -48,7 +48,7 @@ def emit(recipe: Recipe) -> GraphModule:
         twin.update_arg(position, round_trip(scaled, encoding))
     remove_dead_nodes(module)
     if any(encoding.bits == 16 for encoding in recipe.encodings.values()):
-        _match_widths(module, constants)
+        _match_widths(module)
     remove_unused_constants(module)
     module.recompile()
     return module
@@ -111,10 +111,10 @@ def _scale_channels(
     return scaled
 
 
-def _match_widths(module: GraphModule, constants: Constants) -> None:
+def _match_widths(module: GraphModule) -> None:
     """An operator has one width. One that touches an int16 tensor gets its int8 ones through a requantization."""
     widened: dict[Node, Node] = {}
-    for unit in find_units(module.graph, constants):
+    for unit in find_units(module.graph, Constants(module)):
         ends = [node for node in (*unit.entries, *unit.exits) if is_quantize(node) or is_dequantize(node)]
         narrow = [node for node in ends if quantization_of(node).bits == 8]
         for node in narrow if len(narrow) < len(ends) else ():

@@ -11,6 +11,7 @@ from ..converters.registry import Kind
 from ..fx.nodes import example, first_input, operator_name
 from ..ir import Quantization
 from ..targets import Target
+from .alignment import aligned
 from .channels import PINNED, trace_channels
 from .encodings import covering, nearest
 from .layers import Layer
@@ -21,14 +22,13 @@ from .scheme import averages, plan
 from .subsets import Subset
 
 # Below this much noise, 30 dB, nothing is worth a cycle or a byte.
-NEGLIGIBLE_NOISE = 1e-3
-LEAST_SHARE = 0.005
-PRICE = 1.0
-INSURANCE = 0.2
-MOST_INSURANCE = 3.0
-CHANNEL_INSURANCE = 0.5
-LEAST_CUT = 0.6
+_NEGLIGIBLE_NOISE = 1e-3
+_LEAST_SHARE = 0.005  # of all the noise
+_LEAST_CUT = 0.6  # of the noise that a change touches
 _BYTES_PER_SCALE = 20  # in the file and in TFLite Micro's arena
+# The noise spent on room for unseen data: this share of the rest, but no more than clipping would be likely to add.
+_INSURANCE, _MOST_INSURANCE = 0.6, 0.004
+_MOST_WIDENING = 3.0
 
 
 def equalized(recipe: Recipe, target: Target, data: Subset, fit: Subset) -> Recipe:
@@ -42,9 +42,11 @@ def equalized(recipe: Recipe, target: Target, data: Subset, fit: Subset) -> Reci
     scheme = plan(recipe.module, target, constants, rescaling)
     finer = {layer.weight: int(layer.is_transposed) for layer in layers if market.channel_scales_pay(layer)}
     scheme = replace(scheme, weights=scheme.weights | finer)
-    measured = _insured(NoiseModel(scheme, constants, layers, channels, measured), market.gains)
-    model = NoiseModel(scheme, constants, layers, channels, measured)
+    insured = _insured(NoiseModel(scheme, constants, layers, channels, measured), market.gains)
+    model = NoiseModel(scheme, constants, layers, channels, insured)
     best = model.best_gains()
+    encodings = {s: s.fixed or covering(*span, s.symmetric) for s, span in model.ranges(best).items()}
+    best = aligned(recipe.module, model, best, encodings, fit)
     gains = {node: best[numbers].float() for node, numbers in channels.numbers.items() if (numbers != PINNED).any()}
     weights = dict(recipe.weights)
     for layer in layers:
@@ -59,7 +61,7 @@ def equalized(recipe: Recipe, target: Target, data: Subset, fit: Subset) -> Reci
     return replace(
         recipe,
         scheme=scheme,
-        encodings={s: s.fixed or covering(*span, s.symmetric) for s, span in model.ranges(best).items()},
+        encodings=encodings,
         weights=weights,
         gains=gains,
         split_gates=frozenset(gate for gate in channels.gates if first_input(gate) in gains),
@@ -70,13 +72,16 @@ def equalized(recipe: Recipe, target: Target, data: Subset, fit: Subset) -> Reci
 def _insured(model: NoiseModel, gains: torch.Tensor) -> Profile:
     """Unseen data can reach far beyond any estimate, so tensors that add little noise buy room with a little more."""
     noise = model.activation_noise(gains)
-    factors = (1 + INSURANCE * noise.mean() / noise).nan_to_num(1).sqrt().clamp(max=MOST_INSURANCE).tolist()
-    profile, reach = model.profile, {}
+    share = min(_INSURANCE * float(noise.sum()), _MOST_INSURANCE) / len(noise)
+    factors = (1 + share / noise).nan_to_num(1).sqrt().clamp(max=_MOST_WIDENING).tolist()
+    profile, reach, by_gain = model.profile, {}, torch.zeros(model.channels.count)
+    for node, each in profile.sensitivity.items():
+        by_gain.index_add_(0, model.channels.of(node), each)
     for scale, factor in zip(model.scales, factors):
         for node in filter(profile.reach.__contains__, scale.tensors):
-            sides, sensitivity = profile.reach[node], profile.sensitivity[node]
+            sides, sensitivity = profile.reach[node], by_gain[model.channels.of(node)]
             # Any channel may yet do what the widest did, and goes as far towards that as its share pays for.
-            affordable = 255 * (12 * CHANNEL_INSURANCE * noise.mean() / len(sensitivity) / sensitivity).sqrt()
+            affordable = 255 * (12 * share / len(sensitivity) / sensitivity).sqrt()
             widest = sides.amax(1, keepdim=True)
             spare = (affordable * widest / widest.sum()).nan_to_num(0).float()
             reach[node] = (sides.hypot(spare).minimum(widest) * factor).minimum(profile.most[node])
@@ -121,5 +126,5 @@ class _Market:
 
     def _pays(self, before: float, after: float, cost: float) -> bool:
         saved = before - after
-        is_audible = self.total + saved > NEGLIGIBLE_NOISE
-        return is_audible and saved > LEAST_CUT * before and saved > self.total * max(LEAST_SHARE, PRICE * cost)
+        is_audible = self.total + saved > _NEGLIGIBLE_NOISE
+        return is_audible and saved > _LEAST_CUT * before and saved > self.total * max(_LEAST_SHARE, cost)

@@ -24,7 +24,7 @@ from .subsets import Subset
 
 _PROBED_SAMPLES = 16
 # It stops once this share of the activations' noise is left, or this share of the tensors is in int16.
-LOSS_LEFT, MOST_TENSORS = 0.1, 0.2
+_LOSS_LEFT, _MOST_TENSORS = 0.1, 0.2
 _LEAST_GAIN = 0.01  # of the loss that is left
 _FUNCTIONS = ("aten.sigmoid", "aten.tanh", "aten.leaky_relu", "aten.abs")
 
@@ -40,7 +40,7 @@ def mixed(recipe: Recipe, samples: Subset, target: Target, int8_io: bool) -> Rec
     left = total = sum(losses.values())
     chosen: set[Scale] = set()
     for scale in sorted(losses, key=lambda scale: -losses[scale]):
-        is_enough = left <= LOSS_LEFT * total or len(chosen) >= max(MOST_TENSORS * len(losses), 5)
+        is_enough = left <= _LOSS_LEFT * total or len(chosen) >= max(_MOST_TENSORS * len(losses), 5)
         if is_enough or losses[scale] < _LEAST_GAIN * left:
             break
         if scale not in chosen and all(map(around.allows, together := around.together_with(scale))):

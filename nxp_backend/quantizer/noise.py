@@ -17,8 +17,7 @@ from .layers import Layer
 from .profile import Profile
 from .scheme import Scale, Scheme
 
-POWER = 8  # of the norm that stands for a maximum
-WEIGHT = 1.0
+_POWER = 8  # of the norm that stands for a maximum
 _ROUNDS = 40
 _MOST_GAIN = 1024.0
 _TINY = 1e-300
@@ -26,18 +25,18 @@ _TINY = 1e-300
 
 @dataclass(frozen=True, eq=False)
 class _Weights:
-    powers: torch.Tensor  # [group, output, input]: of each kernel's largest weight, to the POWER
+    powers: torch.Tensor  # [group, output, input]: of each kernel's largest weight, to the _POWER
     inputs: torch.Tensor  # [group, input]: gain numbers
     outputs: torch.Tensor
     variance: torch.Tensor  # of each input, times the taps
     sensitivity: torch.Tensor
 
     def noise(self, rising: torch.Tensor, falling: torch.Tensor, per_channel: bool) -> torch.Tensor:
-        peaks = (self.powers @ falling[self.inputs, None] ** -POWER)[..., 0] + _TINY
+        peaks = (self.powers @ falling[self.inputs, None] ** -_POWER)[..., 0] + _TINY
         if not per_channel:
-            peaks = (peaks * rising[self.outputs] ** POWER).sum() * falling[self.outputs] ** -POWER
+            peaks = (peaks * rising[self.outputs] ** _POWER).sum() * falling[self.outputs] ** -_POWER
         driven = (self.variance * rising[self.inputs] ** 2).sum(1, keepdim=True)
-        return WEIGHT * (peaks ** (2 / POWER) * driven * self.sensitivity).sum() / (12 * 127**2)
+        return (peaks ** (2 / _POWER) * driven * self.sensitivity).sum() / (12 * 127**2)
 
 
 class NoiseModel:
@@ -78,7 +77,7 @@ class NoiseModel:
             with torch.enable_grad():
                 added, saved = torch.autograd.grad(self._soft_total(rising, falling), (rising, falling))
             floor = 1e-9 * (added * gains).mean() / gains + _TINY
-            gains = gains * ((floor - saved) / (floor + added)) ** (1 / (POWER + 2))
+            gains = gains * ((floor - saved) / (floor + added)) ** (1 / (_POWER + 2))
             gains[PINNED] = 1
             gains = self._under_ceilings(gains.clamp(1 / _MOST_GAIN, _MOST_GAIN))
         return gains
@@ -90,7 +89,7 @@ class NoiseModel:
         if (reach := self.profile.reach.get(layer.source)) is not None and reach.shape[1] == len(variance):
             variance = variance.maximum((reach.sum(0) / 32) ** 2)  # for a channel that has yet to fire
         return _Weights(
-            grouped.abs().amax(3).double() ** POWER,
+            grouped.abs().amax(3).double() ** _POWER,
             self.channels.of(layer.source).expand(groups * inputs).reshape(groups, -1),
             self.channels.of(layer.node).expand(groups * outputs).reshape(groups, -1),
             variance.reshape(groups, -1) * taps,
@@ -109,8 +108,8 @@ class NoiseModel:
         return steps.where(self._fixed == 0, self._fixed) ** 2 / 12 * weights
 
     def _soft_total(self, rising: torch.Tensor, falling: torch.Tensor) -> torch.Tensor:
-        powers = self._zeros().index_add(1, self._scale, (self._reach * rising[self._numbers]) ** POWER)
-        total = self._rounding_noise((powers + _TINY) ** (1 / POWER), falling).sum()
+        powers = self._zeros().index_add(1, self._scale, (self._reach * rising[self._numbers]) ** _POWER)
+        total = self._rounding_noise((powers + _TINY) ** (1 / _POWER), falling).sum()
         for layer, weights in self._weights.items():
             per_channel = self.scheme.weights[layer.weight] is not None
             if weights.powers.shape[2] > 1 or not per_channel:  # a depthwise layer takes any gains for free

@@ -19,10 +19,10 @@ from .recipe import Recipe
 from .subsets import Subset
 
 # Room for unseen data, at most, as a factor on the whole tensor.
-MOST_HEADROOM = 1.25
+_MOST_HEADROOM = 1.25
 # A channel that never fired in calibration is still taken to fire this often, and this far across its input's spread.
-LEAST_ACTIVITY = 0.02
-LEAST_REACH = 0.1
+_LEAST_ACTIVITY = 0.02
+_LEAST_REACH = 0.1
 _PROBED_SAMPLES = 32
 
 
@@ -49,8 +49,8 @@ def profile(recipe: Recipe, channels: Channels, data: Subset, fit: Subset) -> Pr
     for values, gradients in track(probed, "Finding what is sensitive", len(samples)):
         for node in filter(scheme.rounds, tensors):
             gradient, is_active = gradients[node], (values[node] != 0).float()  # zero is always exact
-            weighted = gradient.square() * is_active.clamp(min=LEAST_ACTIVITY)
-            sensitivity[node] += _by_channel(torch.sum, weighted, channels.numbers.get(node)) / len(samples)
+            weighted = gradient.square() * is_active.clamp(min=_LEAST_ACTIVITY)
+            sensitivity[node] += by_channel(torch.sum, weighted, channels.numbers.get(node)) / len(samples)
         for layer in recipe.layers:
             x, gradient = values[layer.source], gradients[layer.node]
             means[layer] = means[layer] + layer.channel_means(x) / len(samples)
@@ -65,7 +65,7 @@ def profile(recipe: Recipe, channels: Channels, data: Subset, fit: Subset) -> Pr
     return Profile(reach, sensitivity, variances, outputs, most)
 
 
-def _by_channel(reduce: Callable[..., torch.Tensor], value: torch.Tensor, numbers: torch.Tensor | None) -> torch.Tensor:
+def by_channel(reduce: Callable[..., torch.Tensor], value: torch.Tensor, numbers: torch.Tensor | None) -> torch.Tensor:
     axes = [axis for axis in range(value.dim()) if numbers is None or numbers.shape[axis] == 1]
     return (reduce(value, axes) if axes else value).flatten()
 
@@ -79,7 +79,7 @@ def _reach(recipe: Recipe, tensors: list[Node], channels: Channels, data: Subset
     def note(node: Node, value: Any) -> Any:
         if node in extremes:
             numbers = channels.numbers.get(node)
-            extremes[node].add(torch.stack([-_by_channel(torch.amin, value, numbers), _by_channel(torch.amax, value, numbers)]))
+            extremes[node].add(torch.stack([-by_channel(torch.amin, value, numbers), by_channel(torch.amax, value, numbers)]))
         return value
 
     runner = Runner(recipe.module)
@@ -116,5 +116,5 @@ class _Extremes:
         mean = self.sum / self.count
         deviation = (self.squares / self.count - mean**2).clamp(min=0).sqrt()
         deviations = (1.25 + 2 * (size / mean.shape[1]) ** -0.25) * (1 + 4 / self.count)
-        likely = (mean + deviations * deviation).maximum(LEAST_REACH * self.largest.sum(0))
-        return likely.minimum(MOST_HEADROOM * self.largest.amax(1, keepdim=True)).maximum(self.largest)
+        likely = (mean + deviations * deviation).maximum(_LEAST_REACH * self.largest.sum(0))
+        return likely.minimum(_MOST_HEADROOM * self.largest.amax(1, keepdim=True)).maximum(self.largest)

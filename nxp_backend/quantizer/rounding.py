@@ -18,10 +18,10 @@ from .layers import Layer
 from .recipe import Recipe
 from .subsets import Subset
 
-WIDEST = 1152  # inputs that make up for each other, which keeps time and memory linear in the weights
+_WIDEST = 1152  # inputs that make up for each other, which keeps time and memory linear in the weights
 _BLOCK = 64
-DAMPING = 0.01
-SHRINK = 0.1
+_DAMPING = 0.01
+_SHRINK = 0.1
 # With few weights to a scale, a slightly coarser one often happens to fit them much better.
 _FEW_WEIGHTS, _COARSER = 64, torch.linspace(1, 1.15, 16)
 
@@ -48,7 +48,7 @@ def compensated(recipe: Recipe, samples: Subset) -> Recipe:
 
 def _in_parts(matrix: torch.Tensor) -> torch.Tensor:
     """From [group, row, input] to [group and part, row, input]."""
-    parts = -(-matrix.shape[2] // WIDEST)
+    parts = -(-matrix.shape[2] // _WIDEST)
     return F.pad(matrix, (0, -matrix.shape[2] % parts)).unflatten(2, (parts, -1)).transpose(1, 2).flatten(0, 1)
 
 
@@ -58,7 +58,7 @@ class _Moments:
     def __init__(self, layer: Layer, recipe: Recipe, samples: int) -> None:
         self.layer = layer
         width = layer.grouped(recipe.constants[layer.weight])[0, 0].numel()
-        self.places = -(-max(8 * min(width, WIDEST), 2048) // samples)  # from each sample
+        self.places = -(-max(8 * min(width, _WIDEST), 2048) // samples)  # from each sample
         self.rows, self.pending, self.sums = 0, list[torch.Tensor](), torch.zeros(())
 
     def add(self, x: torch.Tensor) -> None:
@@ -70,8 +70,8 @@ class _Moments:
         """The fewer rows there were, the less the inputs are trusted to move together."""
         self._flush()
         diagonal = self.sums.diagonal(dim1=1, dim2=2)
-        diagonal *= 1 + SHRINK * diagonal.shape[1] / self.rows
-        diagonal += DAMPING * diagonal.mean(1, keepdim=True) + 1e-30
+        diagonal *= 1 + _SHRINK * diagonal.shape[1] / self.rows
+        diagonal += _DAMPING * diagonal.mean(1, keepdim=True) + 1e-30
         return self.sums / diagonal.amax(1)[:, None, None]
 
     def _flush(self) -> None:

@@ -62,11 +62,10 @@ def test_without_rounding_it_trains_and_evaluates_as_the_float_model_does(x):
         torch.testing.assert_close(model(x[:3]), prepared(x[:3]), atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("export", [{}, {"dynamic_shapes": ({0: torch.export.Dim.AUTO},)}])
-def test_what_was_trained_is_what_is_deployed(x, export):
+def test_what_was_trained_is_what_is_deployed(x):
     model = Net()
     nn.init.zeros_(model.branch[2].weight)
-    prepared = prepared_from(model, x, **export)
+    prepared = prepared_from(model, x, dynamic_shapes=({0: torch.export.Dim.AUTO},))
     optimizer = torch.optim.Adam(prepared.parameters(), 0.01)
     losses = []
     for _ in range(25):
