@@ -19,7 +19,9 @@ _HELD_VALUES = 1 << 25  # of the largest tensor, over all samples
 def corrected(recipe: Recipe, samples: Subset) -> Recipe:
     """A bounded number of samples go through the quantized model abreast, so each layer sees the shifts before it."""
     layers = {layer.node: layer for layer in recipe.layers}
-    largest = max(example(node).numel() for node in recipe.module.graph.nodes if is_float(node) and node not in recipe.constants)
+    largest = max(
+        example(node).numel() for node in recipe.module.graph.nodes if is_float(node) and node not in recipe.constants
+    )
     samples = samples.spread(max(_HELD_VALUES // largest, 4))
     wanted, starts, shifts = defaultdict(list), defaultdict(list), {}
 

@@ -111,7 +111,10 @@ class _Tracer:
 
     def _start_afresh(self, layer: Layer) -> None:
         given = self.numbers.get(layer.source)
-        if given is not None and not given.numel() == given.shape[layer.axis] == example(layer.source).shape[layer.axis]:
+        if (
+            given is not None
+            and not given.numel() == given.shape[layer.axis] == example(layer.source).shape[layer.axis]
+        ):
             self.pin(layer.source)
         self.numbers[layer.node] = layer.along_channels(self._new(example(layer.node).shape[layer.axis]))
 
@@ -176,7 +179,11 @@ class _Tracer:
         for other in factors[1:]:
             self.pin(other)
         numbers, other = self._widened(factors[0], node), node.args[node.args[0] is factors[0]]
-        if other in self.scheme.operands and _is_per_channel(numbers, node) and example(other).shape == numbers.shape != example(node).shape:
+        if (
+            other in self.scheme.operands
+            and _is_per_channel(numbers, node)
+            and example(other).shape == numbers.shape != example(node).shape
+        ):
             self.excitations[node] = factors[0], other
             return self._new(numbers.numel()).view(numbers.shape)
         return numbers

@@ -33,8 +33,8 @@ def on_convert(module: GraphModule, name: str, action: Callable[[GraphModule], N
     """`action` runs before all observers have become quantize nodes if `first`, and otherwise after."""
     graph = module.graph
     module.add_module(name, _Hook(action))
-    with graph.inserting_before(None if first else graph.output_node()):
-        graph.call_module(name, (graph.create_node("get_attr", name, name=f"{name}_itself"),))  # an observer must observe something
+    with graph.inserting_before(next(iter(graph.nodes)) if first else graph.output_node()):
+        graph.call_module(name, (graph.get_attr(name),))  # an observer must observe something
 
 
 def keep_initial_state(module: GraphModule) -> None:

@@ -6,8 +6,16 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ..fx.constants import Constants, remove_dead_nodes, remove_unused_constants
-from ..fx.nodes import aten, derive, example, first_input, stand_in
-from ..fx.qdq import DEQUANTIZE, DEQUANTIZE_CHANNELS, as_arguments, is_dequantize, is_quantize, quantization_of, round_trip
+from ..fx.nodes import aten, derive, example, first_input
+from ..fx.qdq import (
+    DEQUANTIZE,
+    DEQUANTIZE_CHANNELS,
+    as_arguments,
+    is_dequantize,
+    is_quantize,
+    quantization_of,
+    round_trip,
+)
 from ..ir import Quantization
 from ..partitioner.units import find_units
 from .encodings import Rounded, covering, held_by, nearest, wide
@@ -97,9 +105,7 @@ def _split_gate(gate: Node, twin: Node, recipe: Recipe, constants: Constants) ->
         twin.replace_input_with(x, round_trip(_scale_channels(x, twin, 1 / gains, 0, constants), encoding))
 
 
-def _scale_channels(
-    x: Node, reader: Node, factors: torch.Tensor, offset: float, constants: Constants
-) -> Node:
+def _scale_channels(x: Node, reader: Node, factors: torch.Tensor, offset: float, constants: Constants) -> Node:
     """A 1x1 depthwise convolution with quantized weights, just before `reader`."""
     spatial = example(x).dim() - 2
     weight, ones = factors.reshape(-1, 1, *[1] * spatial), [1] * spatial

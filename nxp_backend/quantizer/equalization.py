@@ -6,9 +6,8 @@ from dataclasses import replace
 import torch
 from torch.fx import Node
 
-from ..converters.driver import refusal, rule_of
-from ..converters.registry import Kind
-from ..fx.nodes import example, first_input, operator_name
+from ..converters.driver import refusal
+from ..fx.nodes import example, first_input
 from ..ir import Quantization
 from ..targets import Target
 from .alignment import aligned

@@ -4,7 +4,6 @@ The outputs are projected on a random direction, so the square of an error's pro
 the noise power that it adds to them. One backward pass thus prices every error in the model.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -31,9 +30,7 @@ def goals(module: GraphModule) -> list[Node]:
     return [node for node in calls if any(map(ends, node.users))]
 
 
-def probe(
-    module: GraphModule, samples: Sequence[Sequence[torch.Tensor]]
-) -> Iterator[tuple[Values, Values]]:
+def probe(module: GraphModule, samples: Sequence[Sequence[torch.Tensor]]) -> Iterator[tuple[Values, Values]]:
     """Each sample's float values and their gradients. Noise comes out relative to the goals' power."""
     with torch.inference_mode(False):
         stored = {node: attribute(module, node) for node in module.graph.find_nodes(op="get_attr")}

@@ -14,7 +14,10 @@ from .scheme import Scheme
 
 # The names of the input, the weights and the bias.
 _ARGUMENTS = {
-    **dict.fromkeys(["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "convolution", "linear"], ("input", "weight", "bias")),
+    **dict.fromkeys(
+        ["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "convolution", "linear"],
+        ("input", "weight", "bias"),
+    ),
     "addmm": ("mat1", "mat2", "self"),
 }
 
@@ -93,7 +96,9 @@ def find_layers(scheme: Scheme, constants: Constants) -> tuple[Layer, ...]:
             continue
         zeros = torch.zeros(example(weight).shape[int(is_transposed)])
         with node.graph.inserting_before(node):
-            bias = given[_ARGUMENTS[name][2]] = constants.add(zeros if bias is None else zeros + constants[bias].flatten())
+            bias = given[_ARGUMENTS[name][2]] = constants.add(
+                zeros if bias is None else zeros + constants[bias].flatten()
+            )
         node.args, node.kwargs = tuple(v for k, v in given.items() if k not in ("alpha", "beta")), {}
         layers.append(Layer(node, source, weight, bias, groups, is_transposed))
     return tuple(layers)

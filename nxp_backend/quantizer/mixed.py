@@ -110,7 +110,11 @@ class _Surroundings:
         constants, found = self.recipe.constants, converter_of(node)
         if found is None or any(operand in constants for operand in self.recipe.scheme.operands[node]):
             return False
-        if rule_of(node).kind is Kind.CLAMPS and first_input(node) not in self.recipe.scheme.scale_of and clamp_bounds(node) in [kind.bounds for kind in Activation]:
+        if (
+            rule_of(node).kind is Kind.CLAMPS
+            and first_input(node) not in self.recipe.scheme.scale_of
+            and clamp_bounds(node) in [kind.bounds for kind in Activation]
+        ):
             return True  # it runs inside the operator before
         if node.target is aten.hardswish.default:  # as a ramp and a product
             return can_mix(self.target) and example(node).dim() in (3, 4)

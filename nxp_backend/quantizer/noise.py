@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
-from torch.fx import Node
 
 from ..fx.constants import Constants
 from .channels import PINNED, Channels
@@ -67,7 +66,9 @@ class NoiseModel:
         return self._weights[layer].noise(gains, gains, per_channel)
 
     def total(self, gains: torch.Tensor) -> float:
-        return float(self.activation_noise(gains).sum() + sum(self.weight_noise(layer, gains) for layer in self._weights))
+        return float(
+            self.activation_noise(gains).sum() + sum(self.weight_noise(layer, gains) for layer in self._weights)
+        )
 
     def best_gains(self) -> torch.Tensor:
         """Each round balances what a gain adds to the noise as it rises against what it takes away."""

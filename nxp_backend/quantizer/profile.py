@@ -1,7 +1,7 @@
 """For each channel of each tensor: how far its values may reach, and how much an error in it matters."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from ..converters.driver import rule_of
 from ..converters.registry import Kind
-from ..fx.nodes import example, first_input, operator_name
+from ..fx.nodes import example, first_input
 from ..fx.runner import Runner
 from ..progress import track
 from .channels import Channels, clamp_bounds
@@ -79,7 +79,9 @@ def _reach(recipe: Recipe, tensors: list[Node], channels: Channels, data: Subset
     def note(node: Node, value: Any) -> Any:
         if node in extremes:
             numbers = channels.numbers.get(node)
-            extremes[node].add(torch.stack([-by_channel(torch.amin, value, numbers), by_channel(torch.amax, value, numbers)]))
+            extremes[node].add(
+                torch.stack([-by_channel(torch.amin, value, numbers), by_channel(torch.amax, value, numbers)])
+            )
         return value
 
     runner = Runner(recipe.module)
@@ -88,7 +90,11 @@ def _reach(recipe: Recipe, tensors: list[Node], channels: Channels, data: Subset
     reach, most = {}, {}
     for node, source in sources.items():
         # An input often has hard limits, as pixels do.
-        sides = extremes[source].largest if node.op == "placeholder" else extremes[source].extrapolated(example(node).numel())
+        sides = (
+            extremes[source].largest
+            if node.op == "placeholder"
+            else extremes[source].extrapolated(example(node).numel())
+        )
         limit = sides if node.op == "placeholder" else torch.full((2, 1), torch.inf)
         low, high = -torch.cat([sides[0], limit[0]]), torch.cat([sides[1], limit[1]])
         for bounds in (*[clamp_bounds(node) for _ in range(is_clamp[node])], recipe.bounds[node]):

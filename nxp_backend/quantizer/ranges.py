@@ -11,7 +11,6 @@ from ..converters.driver import converter_of, rule_of
 from ..converters.fragile import fragile
 from ..converters.registry import Kind
 from ..fx.constants import Constants
-from ..fx.copies import copied_input
 from ..fx.nodes import first_input, float_reason, is_float, is_getitem, operator_of, remember
 from ..fx.runner import Runner, call
 

@@ -22,7 +22,9 @@ _MOST_FITTED, _MOST_HELD_BACK = 128, 16
 _ROOM_DB = 1.0
 
 
-def refined(recipe: Recipe, target: Target, calibration: Subset, widen: Callable[[Recipe, Subset], Recipe] | None) -> tuple[Recipe, Subset]:
+def refined(
+    recipe: Recipe, target: Target, calibration: Subset, widen: Callable[[Recipe, Subset], Recipe] | None
+) -> tuple[Recipe, Subset]:
     """The best recipe, and the samples that it was judged on."""
     fit, held_back = calibration.split(min(max(len(calibration) // 5, 2), _MOST_HELD_BACK))
     fit = fit.spread(_MOST_FITTED)

@@ -27,7 +27,11 @@ _FEW_WEIGHTS, _COARSER = 64, torch.linspace(1, 1.15, 16)
 
 
 def compensated(recipe: Recipe, samples: Subset) -> Recipe:
-    moments = {layer: _Moments(layer, recipe, len(samples)) for layer in recipe.layers if not (layer.is_transposed and layer.spatial)}
+    moments = {
+        layer: _Moments(layer, recipe, len(samples))
+        for layer in recipe.layers
+        if not (layer.is_transposed and layer.spatial)
+    }
     readers = defaultdict(list)
     for layer, each in moments.items():
         readers[layer.source].append(each)

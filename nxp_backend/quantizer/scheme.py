@@ -11,7 +11,18 @@ from ..converters.driver import converter_of, rule_of, weights_of
 from ..converters.registry import Kind
 from ..fx.constants import Constants
 from ..fx.functional import stores
-from ..fx.nodes import arguments, aten, derive, example, first_input, float_reason, is_float, is_getitem, operator_name, remember
+from ..fx.nodes import (
+    arguments,
+    aten,
+    derive,
+    example,
+    first_input,
+    float_reason,
+    is_float,
+    is_getitem,
+    operator_name,
+    remember,
+)
 from ..groups import Groups
 from ..ir import Quantization
 from ..targets import Target
@@ -43,7 +54,11 @@ class Scheme:
 
     def only_moves(self, tensor: Node) -> bool:
         """Whether its values are all in other tensors with the same scale."""
-        if tensor not in self.operands or rule_of(tensor).kind not in (Kind.MOVES, Kind.RENAMES) or _adds_values(tensor):
+        if (
+            tensor not in self.operands
+            or rule_of(tensor).kind not in (Kind.MOVES, Kind.RENAMES)
+            or _adds_values(tensor)
+        ):
             return False
         sources = self.operands[first_input(tensor) if is_getitem(tensor) else tensor]
         return bool(sources) and self.scale_of[sources[0]] is self.scale_of[tensor]

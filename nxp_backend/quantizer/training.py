@@ -17,7 +17,18 @@ from torch.utils import _pytree as pytree
 from ..converters.driver import refusal, weights_of
 from ..fx.constants import Constants, attribute, remove_dead_nodes
 from ..fx.copies import is_active_dropout
-from ..fx.nodes import arguments, aten, derive, example, first_input, operator_of, origin, placeholders, remember, retarget
+from ..fx.nodes import (
+    arguments,
+    aten,
+    derive,
+    example,
+    first_input,
+    operator_of,
+    origin,
+    placeholders,
+    remember,
+    retarget,
+)
 from ..partitioner.options import KeepOnCpu
 from ..targets import Target
 from .batch_norm import can_fold, times_channels, transposed_groups

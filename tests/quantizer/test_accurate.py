@@ -211,14 +211,20 @@ torch.manual_seed(0)
 UNUSUAL = {
     "stateful": (Smoother(), samples([(1, 6)], 12)),
     "transformer": (nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), samples([(1, 5, 8)], 8)),
-    "tokens": (nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 3)), [*torch.randint(9, (8, 1, 1, 6))]),
+    "tokens": (
+        nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 3)),
+        [*torch.randint(9, (8, 1, 1, 6))],
+    ),
     "one_sample": (separable(nn.ReLU())[2:], samples([(1, 16, 5, 5)], 1)),
     "the_same_sample": (SKEWED["relu6"], samples(IMAGE, 1) * 8),
     "all_zero": (nn.Sequential(nn.Linear(4, 4, False), nn.ReLU(), nn.Linear(4, 2, False)), [(torch.zeros(1, 4),)] * 8),
     "no_layers": (Function(lambda x: x.relu() + x), samples([(5,)], 8)),
     "unbatched": (nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 2)), samples([(4,)], 8)),
     "nothing_for_the_npu": (Function(lambda x: x.cumprod(0)), samples([(5,)], 8)),
-    "no_derivative": (Function(lambda a, x: torch.heaviside(a(x) + 9, x) * a(x), nn.Linear(4, 4)), samples([(1, 4)], 8)),
+    "no_derivative": (
+        Function(lambda a, x: torch.heaviside(a(x) + 9, x) * a(x), nn.Linear(4, 4)),
+        samples([(1, 4)], 8),
+    ),
 }
 
 
@@ -228,7 +234,9 @@ def test_unusual_models_and_data(name, activations):
     data = [tuple(sample) for sample in data]
     compiled = nxp_backend.compile(model.eval(), iter(data), "imx93", activations=activations)
     assert_close(float_results(model, data), [compiled.run(*sample) for sample in data])
-    assert sum(layer.loss for layer in compiled.diagnose().layers) == pytest.approx(int(name not in ("all_zero", "nothing_for_the_npu")))
+    assert sum(layer.loss for layer in compiled.diagnose().layers) == pytest.approx(
+        int(name not in ("all_zero", "nothing_for_the_npu"))
+    )
 
 
 def test_the_same_data_gives_the_same_bytes_in_any_grad_mode():

@@ -7,7 +7,7 @@ from torch import nn
 import nxp_backend
 from benchmarks.zoo import samples
 
-from ..harness import Function, assert_equal, assert_equals_micro, assert_whole, compile_fast
+from ..harness import assert_equal, assert_equals_micro, assert_whole, compile_fast
 from .models import IMAGE, decibels, excited, separable, skew
 
 

@@ -60,4 +60,6 @@ def test_an_activation_input_is_clipped_where_it_saturates(activation, low, high
     compiled, data = compile_fast(model, IMAGE)
     (q,) = (node.output.q for node in compiled.partitions[0].plan.graph.nodes if node.op == "CONV_2D")
     seen = torch.cat([x for (x,) in data]) * 10
-    assert q.dequantize(q.limits).tolist() == pytest.approx([low or seen.min().item(), high or seen.max().item()], abs=0.3)
+    assert q.dequantize(q.limits).tolist() == pytest.approx(
+        [low or seen.min().item(), high or seen.max().item()], abs=0.3
+    )

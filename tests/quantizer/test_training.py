@@ -22,7 +22,9 @@ class Net(nn.Module):
         super().__init__()
         self.stem = nn.Sequential(nn.Conv2d(2, 8, 3), nn.BatchNorm2d(8, eps=0.1, momentum=0.3), nn.ReLU(inplace=True))
         self.branch = nn.Sequential(nn.Dropout2d(0.2), nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8))
-        self.grow = nn.Sequential(nn.BatchNorm2d(8, eps=0.2), nn.ConvTranspose2d(8, 4, 2, 2), nn.BatchNorm2d(4, affine=False))
+        self.grow = nn.Sequential(
+            nn.BatchNorm2d(8, eps=0.2), nn.ConvTranspose2d(8, 4, 2, 2), nn.BatchNorm2d(4, affine=False)
+        )
         self.head = nn.Sequential(nn.Linear(256, 16), nn.BatchNorm1d(16), nn.Dropout(0.1), nn.ReLU(), nn.Linear(16, 3))
         for norm in (self.stem[1], self.grow[0], self.head[1]):
             nn.init.uniform_(norm.weight, 0.5, 2), nn.init.normal_(norm.bias)
@@ -34,7 +36,9 @@ class Net(nn.Module):
 
 
 def prepared_from(model, x, **export):
-    return prepare_qat_pt2e(torch.export.export(copy.deepcopy(model), (x,), **export).module(), nxp_backend.NxpQuantizer())
+    return prepare_qat_pt2e(
+        torch.export.export(copy.deepcopy(model), (x,), **export).module(), nxp_backend.NxpQuantizer()
+    )
 
 
 def seeded(model, x):
