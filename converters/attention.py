@@ -12,6 +12,7 @@ from .registry import decomposition
 
 # Adding this or less to a score is taken to hide it.
 HIDING = -50.0
+_SHORT_ROW = 64
 _MASK_REASON = "it prepares a mask that depends on the inputs, and int8 holds neither booleans nor infinities"
 
 
@@ -35,6 +36,17 @@ def masked(scores: Tensor, mask: Tensor, hides: bool = False) -> Tensor:
     return (scores - (scores.amin(-1, keepdim=True) - margin)) * visible
 
 
+def weighted(probabilities: Tensor, values: Tensor) -> Tensor:
+    """`probabilities @ values`, for rows that add up to one.
+
+    In a long row most probabilities round to zero. With the values centred, what those lose goes to the values' mean.
+    """
+    if probabilities.shape[-1] <= _SHORT_ROW or values.dim() < 2:
+        return probabilities @ values
+    mean = values.mean(-2, keepdim=True)
+    return probabilities @ (values - mean) + mean
+
+
 @decomposition(aten.scaled_dot_product_attention.default)
 def attention(
     query: Tensor,
@@ -55,8 +67,10 @@ def attention(
         attn_mask = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril()
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     scores = (query if scale == 1 else query * scale) @ key.transpose(-1, -2)
-    result = (scores if attn_mask is None else masked(scores, attn_mask)).softmax(-1) @ value
-    if attn_mask is None or is_constant(attn_mask):
+    if attn_mask is None:
+        return weighted(scores.softmax(-1), value)
+    result = masked(scores, attn_mask).softmax(-1) @ value  # with a mean of the values, hidden ones would leak in
+    if is_constant(attn_mask):
         return result
     with on_cpu(_MASK_REASON):  # PyTorch gives zeros for a row that sees nothing
         sees_any = (attn_mask if attn_mask.dtype == torch.bool else attn_mask > -math.inf).any(-1, keepdim=True).float()

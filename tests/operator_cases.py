@@ -306,6 +306,7 @@ op("log_softmax.int", MATRIX, 1)
 op("_log_softmax", IMAGE, 1, False)
 HEADS, CAUSAL = X(1, 4, 6, 8), torch.ones(6, 6, dtype=torch.bool).triu(1)
 op("scaled_dot_product_attention", HEADS, HEADS, HEADS).noisy(27)
+op("scaled_dot_product_attention over 200 keys", HEADS, X(1, 4, 200, 8), X(1, 4, 200, 8, within=(0.0, 1.0)))
 op("scaled_dot_product_attention causal", HEADS, HEADS, HEADS, None, 0.0, True).noisy(27)
 op("scaled_dot_product_attention with a bias", HEADS, HEADS, HEADS, C(6, 6).masked_fill(CAUSAL, -math.inf)).noisy(27)
 op("scaled_dot_product_attention with shared keys", HEADS, X(1, 2, 5, 8), X(1, 2, 5, 4), enable_gqa=True).noisy(27)
@@ -339,6 +340,9 @@ model("layer norm before a layer", nn.Sequential(with_affine(nn.LayerNorm(12)), 
 ).noisy(27)
 SIZES = torch.logspace(0, -1.2, 6)[:, None]  # the smallest row has under 3 steps of the input to a deviation
 model("layer norm of rows far apart in size", lambda x: F.layer_norm(x * SIZES, [32], eps=1e-3), X(6, 32)).noisy(22)
+SPIKE = F.pad(torch.tensor([[25.0]]), (0, 255, 0, 5))
+model("layer norm with an outlier in one row", lambda x: F.layer_norm(x + SPIKE, [256]), X(6, 256)).noisy(24)
+model("group norm of groups far apart in size", lambda x: F.group_norm(x * SIZES, 3), X(1, 6, 32)).noisy(20)
 model("RMS norm written out", lambda x: (y := x * SIZES) / (y.pow(2).mean(-1, True) + 1e-6).sqrt(), X(6, 32)).noisy(22)
 model("instance norm of channels far apart in size", lambda x: F.instance_norm(x * SIZES), X(1, 6, 32)).noisy(20)
 model("layer norm in float64", lambda x: F.layer_norm(x.double(), [12]).float(), LINE).stays(

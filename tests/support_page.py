@@ -63,7 +63,8 @@ a converter is decomposed only where that refuses it.
 | A constant gain or shift, or `hardsigmoid`, after a convolution or linear layer | It is folded into that layer |
 | A layer or RMS norm that only linear layers read | Its weight and bias are folded into them |
 | A mask of -50 or less, or a boolean one, before a softmax | Visible scores are lifted and hidden ones set to zero. Together the hidden ones keep under 1/512 of the weight. A mask that depends on the inputs is prepared on the CPU, ahead of the partition |
-| A norm whose rows' variances differ more than 32-fold in calibration | It is done in two passes, the first by the mean magnitude |
+| A norm whose variances differ more than 32-fold in calibration, or with a value over 16 times the smallest deviation | It is done in two passes, the first by each row's largest magnitude |
+| Unmasked `scaled_dot_product_attention` over more than 64 keys | The values are centred, so that probabilities which round to zero cost less |
 
 ## Left on the CPU
 

@@ -1,13 +1,16 @@
-"""Norms over rows that differ too much in size for one int8 variance, such as a transformer's tokens.
+"""Norms whose rows differ too much in size, or have too large outliers, for squares and variances in int8.
 
-Such a norm is done twice. The first pass divides by the mean magnitude, whose range is only the square root of the
-variance's. Its rounding errors do no harm, because the second pass normalizes whatever it gets.
+A transformer's tokens are like that. Such a norm is done twice. The first pass divides each row by its own largest
+magnitude. Its rounding errors do no harm, because the second pass normalizes whatever it gets.
 """
 
+import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial, reduce
 
 import torch
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from ..fx.constants import Constants, remove_dead_nodes
@@ -17,60 +20,76 @@ from ..fx.tracing import Expansion
 from .ranges import Range
 
 _WIDEST_VARIANCE = 32  # leaves the smallest 8 steps
-_FLOOR = 1 / 16  # of the largest deviation; keeps the first pass's gains within a range that int8 holds
+_WIDEST_SQUARE = 255  # beyond it, most squares of the smallest row round to zero
+_FLOOR = 1 / 16  # of the largest divisor; keeps the first pass's gains within a range that int8 holds
 _AFFINE = {aten.add, aten.mul, aten.linear, aten.mean, aten.sum, aten.reshape, aten.unsqueeze}
 
 
+@dataclass(frozen=True)
+class _Norm:
+    """`x * rsqrt(average(x * x))`, where `averaging` may also add a constant."""
+
+    squares: Node
+    averaging: list[Node]
+    root: Node
+    product: Node
+
+
 def even_out_norms(module: GraphModule, constants: Constants, ranges: Mapping[Node, Range]) -> bool:
-    """Rewrites each `x * rsqrt(mean(x * x) + eps)` that needs it, and says whether there was one."""
+    """Rewrites each norm that needs it, and says whether there was one."""
+    roots = module.graph.find_nodes(op="call_function", target=aten.rsqrt.default)
     changed = False
-    for root in module.graph.find_nodes(op="call_function", target=aten.rsqrt.default):
-        low, high = ranges.get(first_input(root), (0, 0))
-        if not 0 < low * _WIDEST_VARIANCE < high < float("inf") or not (chain := _averaging(root, constants)):
+    for root in roots:
+        if not (norm := _norm_around(root, constants)):
             continue
-        product = next(iter(root.users))
-        twice = partial(_twice, chain, constants, product.args.index(root), (low, high))
-        Expansion(product, twice, constants).commit()
-        changed = True
+        (low, high), (_, peak) = ranges[first_input(root)], ranges[norm.squares]
+        if low > 0 and math.isfinite(peak) and (high > low * _WIDEST_VARIANCE or peak > low * _WIDEST_SQUARE):
+            Expansion(norm.product, partial(_twice, norm, constants, ranges), constants).commit()
+            changed = True
     if changed:
         remove_dead_nodes(module)
     return changed
 
 
-def _averaging(root: Node, constants: Constants) -> list[Node] | None:
-    """The operators from the squares to `root`, if its one reader multiplies what was squared."""
+def _norm_around(root: Node, constants: Constants) -> _Norm | None:
     product, *others = root.users
     if others or product.target is not aten.mul.Tensor or len(product.all_input_nodes) != 2:
         return None
     (x,) = (source for source in product.all_input_nodes if source is not root)
-    chain, node = list[Node](), first_input(root)
-    while not _squares(node, x):
+    squaring = [(aten.mul.Tensor, (x, x)), (aten.square.default, (x,)), (aten.pow.Tensor_Scalar, (x, 2))]
+    averaging, node = list[Node](), first_input(root)
+    while (node.target, node.args) not in squaring:
         sources = [source for source in node.all_input_nodes if source not in constants]
         is_affine = getattr(operator_of(node), "overloadpacket", None) in _AFFINE and node.args.count(node.args[0]) == 1
-        if not is_affine or len(sources) != 1 or float_reason(node):
+        if not is_affine or len(sources) != 1:
             return None
-        chain.insert(0, node)
+        averaging.insert(0, node)
         node = sources[0]
-    is_free = not any(map(float_reason, (node, root, product)))
-    return chain if is_free and example(x).shape == example(product).shape else None
+    if any(map(float_reason, (node, *averaging, root, product))) or example(x).shape != example(product).shape:
+        return None
+    return _Norm(node, averaging, root, product)
 
 
-def _squares(node: Node, x: Node) -> bool:
-    forms = [(aten.mul.Tensor, (x, x)), (aten.square.default, (x,)), (aten.pow.Tensor_Scalar, (x, 2))]
-    return (node.target, node.args) in forms
-
-
-def _twice(
-    chain: list[Node], constants: Constants, gain_at: int, variances: Range, *factors: torch.Tensor
-) -> torch.Tensor:
-    def apply(values: torch.Tensor, node: Node) -> torch.Tensor:
+def _twice(norm: _Norm, constants: Constants, ranges: Mapping[Node, Range], *factors: Tensor) -> Tensor:
+    def apply(values: Tensor, node: Node) -> Tensor:
         return call(node, lambda source: constants[source] if source in constants else values)  # noqa: SIM401
 
-    average = partial(reduce, apply, chain)
-    x = factors[1 - gain_at]
-    gain = (average(x.abs()) + _FLOOR * variances[1] ** 0.5).reciprocal()
+    average = partial(reduce, apply, norm.averaging)
+    x, root = factors if norm.product.args[1] is norm.root else factors[::-1]
+    (low, high), (_, peak) = ranges[first_input(norm.root)], ranges[norm.squares]
+    axes = [axis for axis in range(-root.dim(), 0) if root.shape[axis] < x.shape[axis]]
+    eps, first = average(torch.zeros(x.shape)), torch.zeros(x.shape)
+    first.view(-1)[0] = 1
+    if axes and (average(first) != eps).sum() == 1:
+        divisor = x.abs().amax(axes, keepdim=True) + _FLOOR * peak**0.5
+    else:  # several rows share a variance, as in a group norm, so they must share a gain too
+        divisor = average(x.abs()) + _FLOOR * high**0.5
+    gain = divisor.reciprocal()
     y = x * gain
-    variance, eps = average(y * y), average(torch.zeros(x.shape))
-    if eps.max() > min(variances[0], 1) / 256:  # `average` adds eps, which the first pass should have scaled too
+    # `average` adds eps, which the first pass should have scaled too.
+    variance = average(y * y)
+    if eps.max() > low / 256:
         variance = variance + gain * (gain * eps) - eps
+    elif eps.max() > low / peak / 256:
+        variance = variance + eps * (1 / peak - 1)
     return y * variance.rsqrt()
