@@ -15,6 +15,7 @@ from ..fx.constants import Constants
 from ..fx.copies import copied_input
 from ..fx.nodes import (
     arguments,
+    aten,
     dtype_of,
     example,
     first_input,
@@ -29,6 +30,7 @@ from ..fx.runner import call
 from ..ir import Quantization
 from ..ir.ops import WEIGHTED
 from ..targets import Target
+from .arithmetic import prelu
 from .lowering import Lowering
 from .registry import CONVERTERS, RENAMES, Converter, Kind, Rule
 from .tables import look_up
@@ -87,6 +89,10 @@ def lower_together(b: Lowering, body: Sequence[Node], values: dict[Node, Any], c
         # The edge dialect spells hardswish, SiLU and the like as several operators.
         b.origin, b.goal = origin(body[-1]), goals[body[-1]]
         values[body[-1]] = look_up(b, values[source[0]], as_function(body, constants))
+        return
+    if found := _spelled_out_prelu(body, constants):
+        b.origin, b.goal = origin(body[-1]), goals[body[-1]]
+        values[body[-1]] = prelu(b, values[found[0]], constant_of(found[1], constants))
         return
     for node in body:
         b.goal = goals[node]
@@ -207,6 +213,18 @@ def _pointwise_source(body: Sequence[Node], constants: Constants) -> list[Node]:
         and all(bool((value == value.flatten()[0]).all()) for value in scalars)
     )
     return sources if fits else []
+
+
+def _spelled_out_prelu(body: Sequence[Node], constants: Constants) -> tuple[Node, Node] | None:
+    """The input and the slopes of the edge dialect's `where(x > 0, x, slopes * x)`, with a slope for each channel."""
+    if list(map(operator_of, body)) != [aten.gt.Scalar, aten.mul.Tensor, aten.where.self]:
+        return None
+    test, product, choice = body
+    slopes, x = product.all_input_nodes[0], product.all_input_nodes[-1]
+    if test.args != (x, 0) or choice.args != (test, x, product) or slopes not in constants:
+        return None
+    shape, is_private = constants[slopes].shape, len(test.users) == len(product.users) == 1
+    return (x, slopes) if is_private and len(shape) == example(x).dim() and shape[1:2] == (shape.numel(),) else None
 
 
 def _is_pointwise(node: Node) -> bool:

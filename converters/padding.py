@@ -24,7 +24,7 @@ def _by_axis(amounts: Sequence[int]) -> dict[int, Pair]:
 @converter(aten.constant_pad_nd.default, rule=MOVES)
 def constant_pad(b: Lowering, x: Value, amounts: Sequence[int], value: float) -> Value:
     """PAD or PADV2, after SLICE for negative amounts."""
-    x, pads = b.value(x, b.wanted), [(0, 0)] * x.rank
+    x, pads = b.value(x, b.wanted if value else b.goal), [(0, 0)] * x.rank
     for axis, (before, after) in _by_axis(amounts).items():
         size = x.shape[axis] + min(before, 0) + min(after, 0)
         if size <= 0:

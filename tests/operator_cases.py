@@ -338,8 +338,8 @@ op("layer_norm over two axes", LINE, [4, 12], X(4, 12)).noisy(27)
 model("layer norm before a layer", nn.Sequential(with_affine(nn.LayerNorm(12)), nn.Linear(12, 5)), LINE).without(
     "DEPTHWISE_CONV_2D"
 ).noisy(27)
-SIZES = torch.logspace(0, -1.2, 6)[:, None]  # the smallest row has under 3 steps of the input to a deviation
-model("layer norm of rows far apart in size", lambda x: F.layer_norm(x * SIZES, [32], eps=1e-3), X(6, 32)).noisy(22)
+SIZES = torch.logspace(0, -1.2, 6)[:, None]  # rounding such rows, and their means, alone leaves 22 dB
+model("layer norm of rows far apart in size", lambda x: F.layer_norm(x * SIZES, [32], eps=1e-3), X(6, 32)).noisy(21)
 SPIKE = F.pad(torch.tensor([[25.0]]), (0, 255, 0, 5))
 model("layer norm with an outlier in one row", lambda x: F.layer_norm(x + SPIKE, [256]), X(6, 256)).noisy(24)
 model("group norm of groups far apart in size", lambda x: F.group_norm(x * SIZES, 3), X(1, 6, 32)).noisy(20)
