@@ -11,7 +11,8 @@ from .liveness import Block, Lifetime, disjoint, profile
 from .micro import MicroArena, micro_arena, scratch
 from .placement import Placement, place
 
-_MOST_EFFORT = 2_000_000  # about half a second
+_MOST_EFFORT = 1_000_000  # about a third of a second
+_POLISH = 6
 _SLACK = 1.02  # how far above the bound a placement may be before views are given up for a better one
 
 
@@ -28,14 +29,27 @@ class Layout:
         self._groups = _groups(self.forest) + gaps
         self.live = _live(self._groups, graph)
         self.bound = max(self.live)
+        self._hint: Placement | None = None
+
+    @cached_property
+    def _placement(self) -> Placement:
+        return place(self._groups, self.bound, self._effort, self._hint)
 
     @cached_property
     def arena(self) -> Arena:
-        return _arena(self.forest, place(self._groups, self.bound, self._effort))
+        return _arena(self.forest, self._placement)
 
     @cached_property
     def micro(self) -> MicroArena:
         return micro_arena(self.graph, self.arena)
+
+    def polished(self) -> "Layout":
+        """The same views, with much more effort spent on placing them."""
+        if self._hint or self.arena.size == self.bound:
+            return self
+        other = Layout(self.graph, self._target, self._apart)
+        other._effort, other._hint = _POLISH * self._effort, self._placement
+        return other
 
     def loosened(self) -> "Layout":
         """This layout, or one with fewer views if their rigid shapes would not pack and so raised the peak."""
@@ -73,7 +87,7 @@ class Layout:
             ):
                 return forest, self.arena
             hint = Placement(self.arena.size, [self.arena.accessors[root].offset for root in forest.trees])
-            placement = place(groups, goal, self._effort // 3, hint)
+            placement = place(groups, goal, min(self._effort // 2, _MOST_EFFORT), hint)
             if placement.size <= self.arena.size:
                 return forest, _arena(forest, placement)
             crowded = [

@@ -28,7 +28,7 @@ def is_alias(node: Node) -> bool:
 def hoist_aliases(graph: Graph, also: Collection[Tensor] = ()) -> Graph:
     """Takes each view as soon as its source exists, so that the bytes which no view covers are free sooner."""
     aliases: dict[Tensor, list[Node]] = defaultdict(list)
-    others = []
+    others: list[Node] = []
     for node in graph.nodes:
         (
             aliases[node.inputs[0]]

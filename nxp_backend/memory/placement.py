@@ -34,7 +34,7 @@ def place(groups: Sequence[Sequence[Block]], goal: int, effort: int, hint: Place
         best = min(best, packer.repair(packer.settle(hint.offsets, hint.size), hint.size, effort // 4))
     for share in (1, *_LOOSER_CEILINGS):
         ceiling = aligned(int(goal * share))
-        if ceiling < best.size and packer.work < effort // 2:
+        if ceiling < best.size and packer.work < effort // (8 if hint else 2):
             best = min(best, packer.repair(packer.construct(ceiling), ceiling, effort // (8 if share == 1 else 16)))
     step = (best.size - goal) // 4
     while best.size > goal * _CLOSE_ENOUGH and packer.work < effort:

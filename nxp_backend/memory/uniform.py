@@ -42,6 +42,5 @@ def _is_uniform(node: Node) -> bool:
         return False
     x, weights, *bias = node.inputs
     pointwise = weights.size == x.shape[3] and node.output.shape == x.shape
-    return pointwise and all(
-        len(np.unique(values)) == 1 for values in (weights.q.scales, *(t.data for t in (weights, *bias)))
-    )
+    values = [weights.q.scales, *(constant.data for constant in (weights, *bias))]
+    return pointwise and all(len(np.unique(np.asarray(each))) == 1 for each in values)

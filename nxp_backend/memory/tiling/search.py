@@ -31,7 +31,7 @@ class _Piece:
     start: int
     stop: int
     cost: Cost
-    room: int  # the limit, less the bytes that stay live throughout without being read
+    room: int = 0  # the limit, less the bytes that stay live throughout without being read
     nodes: tuple[Node, ...] = ()
     peak: int = 0  # of `nodes`
     stage: Stage | None = None
@@ -55,9 +55,8 @@ class Search:
         self._state = list(accumulate(map(state_bytes, graph.nodes), initial=0))
         self.chains = {chain.start: chain for chain in find_chains(graph)}
         # Per search, so that nothing outlives it.
-        self._maps, self._split, self._stage, self._options = map(
-            cache, (self._row_maps, self._split_chain, self._build_stage, self._list_options)
-        )
+        self._maps, self._split = cache(self._row_maps), cache(self._split_chain)
+        self._ways, self._options = cache(self._list_ways), cache(self._list_options)
         self.joints = self._find_joints()
 
     def best(self, limit: int, price: float) -> Tiling | None:
@@ -190,38 +189,36 @@ class Search:
         touched = (t for node in self.graph.nodes[start:stop] for t in (*node.activations, node.output))
         return {tensor for tensor in touched if self.lifetimes[tensor].last >= stop}
 
-    def _build_stage(self, start: int, stop: int) -> list[tuple[Cost, int | None, tuple[Node, ...], Stage | None]]:
-        """Each way to run the nodes: its cost before any bands, its peak if it has no bands, its nodes, its stage."""
+    def _list_ways(self, start: int, stop: int) -> list[_Piece]:
+        """Every way to run the nodes, whatever the limit. A stage's cost is still without its bands."""
         lasting, original = self._lasting(start, stop), self.graph.nodes[start:stop]
-        ways: list[tuple[Cost, int | None, tuple[Node, ...], Stage | None]] = []
+        ways = []
         for nodes in self._variants(start, stop):
-            constants = len({t for node in nodes for t in node.inputs}) - len(
-                {t for node in original for t in node.inputs}
-            )
-            base = Cost.of(original, -1) + Cost(TENSOR_BYTES * max(constants - len(nodes) + len(original), 0))
+            cost = Cost.of(original, -1) + Cost(TENSOR_BYTES * (_constants(nodes) - _constants(original)))
             if nodes != original:
-                ways.append((base + Cost.of(nodes), Layout(_as_graph(nodes, lasting), self.target).bound, nodes, None))
+                peak = Layout(_as_graph(nodes, lasting), self.target).bound
+                ways.append(_Piece(start, stop, cost + Cost.of(nodes), nodes=nodes, peak=peak))
             maps = [m for node in nodes for m in self._maps(node)]
-            if not all(map(self._maps, nodes)) or len({m.axis for m in maps}) > 1:
-                continue
-            seen: list[set[Tensor]] = []
-            for keep in _KEEP:
-                stage = Stage(maps, lasting, keep)
-                if stage.is_sound and stage.kept not in seen:
-                    seen.append(stage.kept)
-                    ways.append((base, None, (), stage))
+            if all(map(self._maps, nodes)) and len({m.axis for m in maps}) == 1:
+                stages = {frozenset(stage.kept): stage for stage in (Stage(maps, lasting, keep) for keep in _KEEP)}
+                ways += [_Piece(start, stop, cost, stage=stage) for stage in stages.values() if stage.is_sound]
         return ways
 
     def _list_options(self, start: int, stop: int, limit: int) -> list[_Piece]:
+        """The ways that fit, with their full cost."""
         read = {t for node in self.graph.nodes[start:stop] for t in node.activations if self.lifetimes[t].first < start}
         room = limit - self.between[start] + sum(aligned(tensor.nbytes) for tensor in read)
         options = []
-        for cost, peak, nodes, stage in self._stage(start, stop):
-            if stage and (cuts := stage.cuts(room)) and len(cuts) > 2:
-                options.append(_Piece(start, stop, cost + stage.cost(cuts), room, stage=stage))
-            elif peak is not None and peak <= room:
-                options.append(_Piece(start, stop, cost, room, nodes, peak))
+        for way in self._ways(start, stop):
+            if way.stage and (cuts := way.stage.cuts(room)) and len(cuts) > 2:
+                options.append(replace(way, cost=way.cost + way.stage.cost(cuts), room=room))
+            elif way.nodes and way.peak <= room:
+                options.append(replace(way, room=room))
         return options
+
+
+def _constants(nodes: Sequence[Node]) -> int:
+    return len({tensor for node in nodes for tensor in node.inputs if tensor.is_constant})
 
 
 def _as_graph(nodes: tuple[Node, ...], lasting: set[Tensor]) -> Graph:

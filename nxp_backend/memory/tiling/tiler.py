@@ -17,7 +17,7 @@ _SMALL_FILE = 56 * 1024  # a file may grow by this much in any case, or double i
 _OPERATOR_FILE_BYTES = 112
 _WEIGHTS = (0.02, 0.5, 2, 20)  # how many times the limit it is worth in state, not to double the work
 _FINALISTS = 5  # tilings laid out for real
-_EFFORT = 8000  # of placement, for each operator
+_EFFORT = 4000  # of placement, for each operator
 
 
 def file_bytes(graph: Graph) -> int:
@@ -48,6 +48,7 @@ class Tiler:
                 promising = layout.bound + tail_bytes(layout.graph) < best.micro.needed
                 if promising and (not frugal or self._is_frugal(layout.graph)):
                     best = min(best, layout, key=lambda candidate: candidate.micro.needed)
+            best = best.polished()
             if budget is None or best.micro.needed <= budget:
                 break
         return best
