@@ -7,6 +7,7 @@ PyTorch is compared tightly with the rewritten float graph, and each link after 
 """
 
 import collections
+import contextlib
 import copy
 import gc
 import logging
@@ -53,7 +54,11 @@ def draw(seed):
     }
     memory = {"optimize": r.pick("speed", "memory"), "sram_budget": 1 << 24}
     route = r.pick(*["compile"] * 15, *["int8"] * 3, "lower", "to_backend")
-    return model, [layout(sample) for sample in model.samples(6)], options, memory, route
+    data = model.samples(6)
+    with contextlib.suppress(RuntimeError):  # PyTorch itself has some operators for contiguous inputs only
+        float_results(model, [layout(data[0])])
+        data = list(map(layout, data))
+    return model, data, options, memory, route
 
 
 def check(seed):
