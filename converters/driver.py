@@ -15,7 +15,6 @@ from ..fx.constants import Constants
 from ..fx.copies import copied_input
 from ..fx.nodes import (
     arguments,
-    aten,
     dtype_of,
     example,
     first_input,
@@ -30,9 +29,9 @@ from ..fx.runner import call
 from ..ir import Quantization
 from ..ir.ops import WEIGHTED
 from ..targets import Target
-from .arithmetic import prelu
 from .lowering import Lowering
 from .registry import CONVERTERS, RENAMES, Converter, Kind, Rule
+from .spellings import spelled_out
 from .tables import look_up
 from .values import Constant, Value, contiguous
 
@@ -90,13 +89,18 @@ def lower_together(b: Lowering, body: Sequence[Node], values: dict[Node, Any], c
         b.origin, b.goal = origin(body[-1]), goals[body[-1]]
         values[body[-1]] = look_up(b, values[source[0]], as_function(body, constants))
         return
-    if found := _spelled_out_prelu(body, constants):
-        b.origin, b.goal = origin(body[-1]), goals[body[-1]]
-        values[body[-1]] = prelu(b, values[found[0]], constant_of(found[1], constants))
-        return
+
+    def value_of(node: Node) -> Any:
+        return constant_of(node, constants) if node in constants else values[node]
+
+    if found := spelled_out(body, constants):
+        (lower, operands), count = found
+        last, body = body[count - 1], body[count:]
+        b.origin, b.goal = origin(last), goals[last]
+        values[last] = lower(b, *(operand and value_of(operand) for operand in operands))
     for node in body:
         b.goal = goals[node]
-        values[node] = _lower(b, node, lambda n: constant_of(n, constants) if n in constants else values[n], constants)
+        values[node] = _lower(b, node, value_of, constants)
 
 
 def refusal(
@@ -213,18 +217,6 @@ def _pointwise_source(body: Sequence[Node], constants: Constants) -> list[Node]:
         and all(bool((value == value.flatten()[0]).all()) for value in scalars)
     )
     return sources if fits else []
-
-
-def _spelled_out_prelu(body: Sequence[Node], constants: Constants) -> tuple[Node, Node] | None:
-    """The input and the slopes of the edge dialect's `where(x > 0, x, slopes * x)`, with a slope for each channel."""
-    if list(map(operator_of, body)) != [aten.gt.Scalar, aten.mul.Tensor, aten.where.self]:
-        return None
-    test, product, choice = body
-    slopes, x = product.all_input_nodes[0], product.all_input_nodes[-1]
-    if test.args != (x, 0) or choice.args != (test, x, product) or slopes not in constants:
-        return None
-    shape, is_private = constants[slopes].shape, len(test.users) == len(product.users) == 1
-    return (x, slopes) if is_private and len(shape) == example(x).dim() and shape[1:2] == (shape.numel(),) else None
 
 
 def _is_pointwise(node: Node) -> bool:

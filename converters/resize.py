@@ -46,7 +46,7 @@ def nearest(b: Lowering, x: Value, _: Any, factors: Factors) -> Value:
     return _resize(b, Op.RESIZE_NEAREST_NEIGHBOR, x, factors, align_corners=False, half_pixel_centers=False)
 
 
-@converter(aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, rule=SELECTS)
+@converter(aten.upsample_bilinear2d.vec, rule=SELECTS)
 def bilinear(b: Lowering, x: Value, _: Any, align_corners: bool, factors: Factors) -> Value:
     """RESIZE_BILINEAR."""
     flags = {"align_corners": align_corners, "half_pixel_centers": not align_corners}
@@ -65,24 +65,27 @@ def _pick_nearest(resize_vector: Any, x: Tensor, size: Sequence[int] | None, fac
     return x
 
 
+def _as_one_row(resize_image: Any, x: Tensor, size: Sequence[int] | None, corners: bool, factors: Factors) -> Tensor:
+    """The resizing of an image with one row."""
+    return resize_image(x.unsqueeze(2), size and [1, *size], corners, factors and [1.0, *factors]).squeeze(2)
+
+
 def _interpolate(resize_image: Any, x: Tensor, size: Sequence[int] | None, corners: bool, factors: Factors) -> Tensor:
     """A linear layer along each axis, for factors that the target's operator does not take."""
 
-    def resize_rows(axis: int, rows: Tensor) -> Tensor:
-        length, factor = _for_axis(axis, size, factors)
-        return resize_image(rows.unsqueeze(2), length and [1, *length], corners, factor and [1.0, *factor]).squeeze(2)
-
     for axis in range(2 - x.dim(), 0):
-        x = along(x, axis, partial(resize_rows, axis))
+        length, factor = _for_axis(axis, size, factors)
+        x = along(x, axis, partial(_as_one_row, resize_image, size=length, corners=corners, factors=factor))
     return x
 
 
 for _family in ("upsample_nearest", "_upsample_nearest_exact"):
     _overloads = [getattr(aten, f"{_family}{rank}d").vec for rank in (1, 2, 3)]
     decomposition(*_overloads)(partial(_pick_nearest, _overloads[0]))
-decomposition(aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsample_trilinear3d.vec)(
+decomposition(aten.upsample_bilinear2d.vec, aten.upsample_trilinear3d.vec)(
     partial(_interpolate, aten.upsample_bilinear2d.vec)
 )
+decomposition(aten.upsample_linear1d.vec)(partial(_as_one_row, aten.upsample_bilinear2d.vec))
 for _op in (aten.upsample_bicubic2d.vec, aten._upsample_bilinear2d_aa.vec, aten._upsample_bicubic2d_aa.vec):
     decomposition(_op)(partial(_interpolate, _op))
 

@@ -81,6 +81,11 @@ class Constant:
     def rank(self) -> int:
         return self.real.ndim
 
+    def first_matrix(self) -> Constant:
+        first = (0,) * (self.rank - 2)
+        scale = self.scale if self.scale is None else np.broadcast_to(self.scale, self.shape)[first]
+        return Constant(self.real[first], scale, self.zero_point)
+
     def transposed(self, *axes: int) -> Constant:
         scale = self.scale if self.scale is None else np.broadcast_to(self.scale, self.shape).transpose(axes)
         return Constant(self.real.transpose(axes), scale, self.zero_point)

@@ -214,6 +214,7 @@ op("convolution in 3-D", VOLUME, C(2, 4, 2, 2, 2), None, [1], [0], [1], False, [
 op("linear", MATRIX, C(5, 10), C(5)).without("CONV_2D")
 op("linear over many rows", IMAGE, C(5, 8))
 op("linear with more than 65536 inputs", X(1, 65537), C(3, 65537), C(3)).noisy(27)
+model("linear after a permute", Using(lambda f, x: f(x.permute(0, 3, 2, 1)).relu(), nn.Linear(4, 5)), IMAGE)
 op("linear of a vector", X(10), C(5, 10))
 op("linear with weights as an input", LINE, X(5, 12), X(5))
 op("mm", MATRIX, C(10, 5))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from nxp_backend.converters.registry import CONVERTERS, DECOMPOSITIONS
-from nxp_backend.converters.tables import MOST_STEPS
+from nxp_backend.converters.tables import MOST_WIDE_STEPS
 from nxp_backend.ir import Op
 from nxp_backend.targets import TARGETS, Evidence
 from nxp_backend.targets.micro import KERNEL_LIMITS
@@ -48,8 +48,8 @@ the first that is never more than one step from PyTorch is used:
 
 A sum of ramps is always within one step, so in int8 no function is further off. Between its two convolutions it holds
 the tensor once for each ramp, about 10 times for a smooth function, so prefer another activation on large images. It
-stands in for EXP and LOG too, which TFLite Micro lacks in int8. In int16 there are no ramps: a function whose closest
-form is more than {most_steps} steps off is refused.
+stands in for EXP and LOG too, which TFLite Micro lacks in int8. In int16 there are only the native LOGISTIC, TANH, ABS and
+LEAKY_RELU, measured on 256 of the inputs and allowed {most_steps} steps of int16, an eighth of an int8 step.
 
 ## Decomposed
 
@@ -125,7 +125,7 @@ def page():
     return TEMPLATE.format(
         converted=by_lowering({op: entry.lower for op, entry in CONVERTERS.items() if entry.lower}),
         pointwise=names(op for op, entry in CONVERTERS.items() if not entry.lower) + ".",
-        most_steps=MOST_STEPS,
+        most_steps=MOST_WIDE_STEPS,
         decomposed=by_lowering(DECOMPOSITIONS),
         cpu=table(
             ["Case", *TARGETS],

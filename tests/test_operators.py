@@ -89,7 +89,7 @@ def test_case(name, target, tmp_path, capfd):
 
 @pytest.mark.parametrize(
     "name",
-    ["elu", "prelu", "conv2d.padding", "layer_norm", "reflection_pad2d", "scaled_dot_product_attention causal"],
+    ["elu", "prelu", "conv2d.padding", "layer_norm", "linear after a permute", "scaled_dot_product_attention causal"],
 )
 def test_case_as_the_edge_dialect_spells_it(name):
     _, data, expected = prepared(name)

@@ -65,5 +65,5 @@ def test_gelu_needs_no_ramps_and_a_smooth_function_few():
 
 def test_a_function_that_is_too_far_off_is_refused():
     wide = Quantization.of(1 / 8192, bits=16)
-    with pytest.raises(UnsupportedError, match="steps off, above 2"):
+    with pytest.raises(UnsupportedError, match="steps off, above"):
         lowered(torch.sin, wide, wide, "imx93")
