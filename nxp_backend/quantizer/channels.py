@@ -147,7 +147,7 @@ class _Tracer:
                 self.ceilings[node] = high
             return first if low == 0 and high > 0 else None
         if "pool" in name or "upsample" in name:
-            return _if_uniform(first, [-1] if "1d" in name else [-2, -1])
+            return _if_uniform(first, [-1] if "1d" in name else [-2, -1] if "2d" in name else [-3, -2, -1])
         if name in _REDUCTIONS and (axes := arguments(node).get("dim")) and _if_uniform(first, axes) is not None:
             return first if arguments(node)["keepdim"] else first.squeeze(axes)
         return None

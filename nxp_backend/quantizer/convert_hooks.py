@@ -51,7 +51,7 @@ def _restore(initial: dict[str, torch.Tensor], module: GraphModule) -> None:
 
 
 def defer_junctions(module: GraphModule) -> list[Node]:
-    """The concatenations that make outputs. Their parts must be observed apart, to see later if they can share a scale."""
+    """The concatenations that make outputs. Their parts are observed apart, to see later if they can share."""
     found = junctions(module)
     for junction, tail in found.items():
         junction.meta[JUNCTION] = True

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch.fx import Node
 
-from ..converters.driver import refusal
+from ..converters.driver import refusal, weights_of
 from ..fx.nodes import example, first_input
 from ..ir import Quantization
 from ..targets import Target
@@ -25,6 +25,7 @@ _NEGLIGIBLE_NOISE = 1e-3
 _LEAST_SHARE = 0.005  # of all the noise
 _LEAST_CUT = 0.6  # of the noise that a change touches
 _BYTES_PER_SCALE = 20  # in the file and in TFLite Micro's arena
+_BYTES_PER_AVERAGED_VALUE = 10  # a weight of 1, and a convolution's cycles in place of a pooling's
 # The noise spent on room for unseen data: this share of the rest, but no more than clipping would be likely to add.
 _INSURANCE, _MOST_INSURANCE = 0.6, 0.004
 _MOST_WIDENING = 3.0
@@ -83,7 +84,10 @@ def _insured(model: NoiseModel, gains: torch.Tensor) -> Profile:
             affordable = 255 * (12 * share / len(sensitivity) / sensitivity).sqrt()
             widest = sides.amax(1, keepdim=True)
             spare = (affordable * widest / widest.sum()).nan_to_num(0).float()
-            reach[node] = (sides.hypot(spare).minimum(widest) * factor).minimum(profile.most[node])
+            sides = sides.hypot(spare).minimum(widest)
+            # Zero is no boundary to a layer's own result, so even its short side grows with the whole span.
+            growing = sides.maximum(sides.mean(0)) if weights_of(node) else sides
+            reach[node] = (sides + (factor - 1) * growing).minimum(profile.most[node])
     return replace(profile, reach=reach)
 
 
@@ -114,14 +118,14 @@ class _Market:
         low, high = self.model.ranges(self.gains)[self.model.scheme.scale_of[average]]
         own = float((profile.reach[average] * gains).amax(1).sum())
         weight = float((profile.sensitivity[average] / gains**2).sum()) / (12 * 255**2)
-        cost = example(first_input(average)).numel() / self.all_bytes  # it becomes a convolution with all ones
+        cost = _BYTES_PER_AVERAGED_VALUE * example(first_input(average)).numel() / self.all_bytes
         return own < (high - low) / 2 and self._pays(weight * (high - low) ** 2, weight * own**2, cost)
 
     def channel_scales_pay(self, layer: Layer) -> bool:
         if self.model.scheme.weights[layer.weight] is not None:
             return False
-        before, after = (float(self.model.weight_noise(layer, self.gains, each)) for each in (False, True))
-        return self._pays(before, after, _BYTES_PER_SCALE * example(layer.bias).numel() / self.all_bytes)
+        before, after = (self.model.weight_noise(layer, self.gains, each) for each in (False, True))
+        return self._pays(before, after, _BYTES_PER_SCALE * example(layer.bias).numel() / self.activation_bytes)
 
     def _pays(self, before: float, after: float, cost: float) -> bool:
         saved = before - after

@@ -1,5 +1,7 @@
 """Convolutions and linear layers, all seen as a matrix for each group, and a bias."""
 
+import zlib
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -83,8 +85,12 @@ class Layer:
 
 
 def find_layers(scheme: Scheme, constants: Constants) -> tuple[Layer, ...]:
-    """Gives each layer a bias of its own, with a value for every channel. That changes no result."""
-    layers = []
+    """Gives each layer a bias of its own, with a value for every channel. That changes no result.
+
+    Layers that have the same weights, such as the steps of a recurrent one, are left out: the file stores those once.
+    """
+    digests = {node: zlib.crc32(constants[node].contiguous().numpy().data) for node in scheme.weights}
+    uses, layers = Counter(digests.values()), []
     for node in scheme.operators:
         name = operator_name(node).removeprefix("aten.")
         if name not in _ARGUMENTS:
@@ -92,7 +98,7 @@ def find_layers(scheme: Scheme, constants: Constants) -> tuple[Layer, ...]:
         given = arguments(node)
         source, weight, bias = (given[argument] for argument in _ARGUMENTS[name])
         groups, is_transposed = given.get("groups", 1), given.get("transposed", "transpose" in name or name == "addmm")
-        if weight not in scheme.weights or source in constants or (is_transposed and groups > 1):
+        if weight not in digests or uses[digests[weight]] > 1 or source in constants or (is_transposed and groups > 1):
             continue
         zeros = torch.zeros(example(weight).shape[int(is_transposed)])
         with node.graph.inserting_before(node):

@@ -30,12 +30,20 @@ class _Weights:
     variance: torch.Tensor  # of each input, times the taps
     sensitivity: torch.Tensor
 
-    def noise(self, rising: torch.Tensor, falling: torch.Tensor, per_channel: bool) -> torch.Tensor:
+    def soft_noise(self, rising: torch.Tensor, falling: torch.Tensor, per_channel: bool) -> torch.Tensor:
         peaks = (self.powers @ falling[self.inputs, None] ** -_POWER)[..., 0] + _TINY
         if not per_channel:
             peaks = (peaks * rising[self.outputs] ** _POWER).sum() * falling[self.outputs] ** -_POWER
-        driven = (self.variance * rising[self.inputs] ** 2).sum(1, keepdim=True)
-        return (peaks ** (2 / _POWER) * driven * self.sensitivity).sum() / (12 * 127**2)
+        return self._for_peaks(peaks ** (1 / _POWER), rising)
+
+    def exact_noise(self, gains: torch.Tensor, per_channel: bool) -> float:
+        peaks = (self.powers * gains[self.inputs][:, None] ** -_POWER).amax(2) ** (1 / _POWER)
+        after = gains[self.outputs]
+        return float(self._for_peaks(peaks if per_channel else (peaks * after).max() / after, gains))
+
+    def _for_peaks(self, peaks: torch.Tensor, gains: torch.Tensor) -> torch.Tensor:
+        driven = (self.variance * gains[self.inputs] ** 2).sum(1, keepdim=True)
+        return (peaks**2 * driven * self.sensitivity).sum() / (12 * 127**2)
 
 
 class NoiseModel:
@@ -61,9 +69,9 @@ class NoiseModel:
         """For each scale."""
         return self._rounding_noise(self._sides(gains), gains)
 
-    def weight_noise(self, layer: Layer, gains: torch.Tensor, per_channel: bool | None = None) -> torch.Tensor:
+    def weight_noise(self, layer: Layer, gains: torch.Tensor, per_channel: bool | None = None) -> float:
         per_channel = self.scheme.weights[layer.weight] is not None if per_channel is None else per_channel
-        return self._weights[layer].noise(gains, gains, per_channel)
+        return self._weights[layer].exact_noise(gains, per_channel)
 
     def total(self, gains: torch.Tensor) -> float:
         return float(
@@ -78,7 +86,7 @@ class NoiseModel:
             with torch.enable_grad():
                 added, saved = torch.autograd.grad(self._soft_total(rising, falling), (rising, falling))
             floor = 1e-9 * (added * gains).mean() / gains + _TINY
-            gains = gains * ((floor - saved) / (floor + added)) ** (1 / (_POWER + 2))
+            gains = gains * ((floor - saved) / (floor + added)).nan_to_num(1) ** (1 / (_POWER + 2))
             gains[PINNED] = 1
             gains = self._under_ceilings(gains.clamp(1 / _MOST_GAIN, _MOST_GAIN))
         return gains
@@ -114,7 +122,7 @@ class NoiseModel:
         for layer, weights in self._weights.items():
             per_channel = self.scheme.weights[layer.weight] is not None
             if weights.powers.shape[2] > 1 or not per_channel:  # a depthwise layer takes any gains for free
-                total = total + weights.noise(rising, falling, per_channel)
+                total = total + weights.soft_noise(rising, falling, per_channel)
         return total
 
     def _under_ceilings(self, gains: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """For each channel of each tensor: how far its values may reach, and how much an error in it matters."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +14,9 @@ from ..fx.nodes import example, first_input
 from ..fx.runner import Runner
 from ..progress import track
 from .channels import Channels, clamp_bounds
-from .gradients import probe
+from .gradients import Values, probe
 from .layers import Layer
+from .ranges import Range
 from .recipe import Recipe
 from .subsets import Subset
 
@@ -70,38 +72,38 @@ def by_channel(reduce: Callable[..., torch.Tensor], value: torch.Tensor, numbers
     return (reduce(value, axes) if axes else value).flatten()
 
 
-def _reach(recipe: Recipe, tensors: list[Node], channels: Channels, data: Subset) -> dict[Node, torch.Tensor]:
-    # What a clamp hides says how near a silent channel came to firing.
-    is_clamp = {node: node in recipe.scheme.operands and rule_of(node).kind is Kind.CLAMPS for node in tensors}
-    sources = {node: first_input(node) if is_clamp[node] else node for node in tensors}
-    extremes = {source: _Extremes() for source in sources.values()}
+def _reach(recipe: Recipe, tensors: list[Node], channels: Channels, data: Subset) -> tuple[Values, Values]:
+    """How far each channel may reach, and how far each tensor can."""
+    clamps = {node for node in tensors if node in recipe.scheme.operands and rule_of(node).kind is Kind.CLAMPS}
+    extremes, watched = {node: _Extremes() for node in tensors}, defaultdict(list)
+    for node in tensors:  # what a clamp hides says how near a silent channel came to firing
+        watched[first_input(node) if node in clamps else node].append(node)
 
-    def note(node: Node, value: Any) -> Any:
-        if node in extremes:
-            numbers = channels.numbers.get(node)
-            extremes[node].add(
-                torch.stack([-by_channel(torch.amin, value, numbers), by_channel(torch.amax, value, numbers)])
-            )
+    def note(source: Node, value: Any) -> Any:
+        for node in watched.get(source, ()):
+            low, high = (by_channel(side, value, channels.numbers.get(node)) for side in (torch.amin, torch.amax))
+            extremes[node].add(torch.stack([-low, high]))
         return value
 
     runner = Runner(recipe.module)
     for sample in track(data, "Measuring channels"):
         runner(sample, note)
     reach, most = {}, {}
-    for node, source in sources.items():
-        # An input often has hard limits, as pixels do.
-        sides = (
-            extremes[source].largest
-            if node.op == "placeholder"
-            else extremes[source].extrapolated(example(node).numel())
-        )
-        limit = sides if node.op == "placeholder" else torch.full((2, 1), torch.inf)
-        low, high = -torch.cat([sides[0], limit[0]]), torch.cat([sides[1], limit[1]])
-        for bounds in (*[clamp_bounds(node) for _ in range(is_clamp[node])], recipe.bounds[node]):
-            low, high = low.clamp(*bounds), high.clamp(*bounds)
-        both = torch.stack([-low, high]).clamp(min=0).float()
-        reach[node], most[node] = both[:, :-1], both[:, -1:]
+    for node, seen in extremes.items():
+        if node.op == "placeholder":  # an input often has hard limits, as pixels do
+            likely = limit = seen.largest
+        else:
+            likely, limit = seen.extrapolated(example(node).numel()), torch.full((2, 1), torch.inf)
+        bounds = [clamp_bounds(node), recipe.bounds[node]] if node in clamps else [recipe.bounds[node]]
+        reach[node], most[node] = _within(likely, bounds), _within(limit, bounds)
     return reach, most
+
+
+def _within(sides: torch.Tensor, bounds: list[Range]) -> torch.Tensor:
+    signs = torch.tensor([[-1], [1]])
+    for low, high in bounds:
+        sides = (sides * signs).clamp(low, high) * signs
+    return sides.clamp(min=0).float()
 
 
 class _Extremes:

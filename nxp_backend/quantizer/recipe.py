@@ -36,7 +36,7 @@ class Recipe:
     # Bounds beyond which a tensor may be clipped for free.
     bounds: Mapping[Node, Range]
     layers: tuple[Layer, ...] = ()
-    # A tensor is stored times its gains, and `weights` have them built in. Everything else is in the float graph's units.
+    # A tensor is stored times its gains, and `weights` have them built in. All else is in the float graph's units.
     gains: Mapping[Node, torch.Tensor] = field(default_factory=dict)
     shifts: Mapping[Node, torch.Tensor] = field(default_factory=dict)  # what is added to each layer's bias
     # Each hardswish or sigmoid whose gate is computed apart, from a copy of its input without gains.

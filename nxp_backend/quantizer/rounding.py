@@ -107,7 +107,8 @@ def _round(steps: torch.Tensor, moments: torch.Tensor) -> torch.Tensor:
     order = moments.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
     group = torch.arange(len(order))[:, None]
     last_first = order.flip(1)
-    factor = torch.linalg.cholesky(moments[group[..., None], last_first[..., None], last_first[:, None]]).flip(1, 2)
+    # It fails only if the moments overflowed, and then the held-back samples reject the result.
+    factor = torch.linalg.cholesky_ex(moments[group[..., None], last_first[..., None], last_first[:, None]]).L.flip(1, 2)
     feedback = factor / factor.diagonal(dim1=1, dim2=2)[:, None]  # [from, to], upper triangular
     exact = steps.mT[group, order].contiguous()
     errors = torch.zeros_like(exact)

@@ -88,6 +88,7 @@ PINNED = {
     "sum_across_axes": between(lambda x: x + x.transpose(1, 2)),
     "layer_on_another_axis": between(lambda x: F.linear(x, torch.eye(8).flip(0))),
     "read_on_the_cpu": between(lambda x: x + x.cumprod(3) * 0.01),
+    "clamp_as_a_gate": between(lambda x: x.relu() * (x.mean((2, 3), keepdim=True) + 0.5).clamp(0, 1)),
     "also_an_output": Function(lambda a, b, x: (y := a(x).relu(), b(y)), nn.Conv2d(3, 8, 1), nn.Conv2d(8, 4, 1)),
 }
 
@@ -148,6 +149,12 @@ def test_linear_weights_get_a_scale_for_each_channel_only_where_that_pays():
     with torch.no_grad():
         model[0].weight[0] *= 100
     assert scales(model) == [16, 1]
+
+
+def test_weights_that_are_used_many_times_are_still_stored_once():
+    torch.manual_seed(0)
+    model = Function(lambda layer, x: layer(layer(layer(x).relu()).relu()), nn.Linear(64, 64))
+    assert len(compiled_for(model, [(1, 64)]).partitions[0].tflite) < 2 * 64 * 64
 
 
 def plain_recipe(model, data):
