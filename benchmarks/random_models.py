@@ -185,6 +185,11 @@ def reduction(r, x):
         call(r.pick(torch.max, torch.min, torch.cumsum), r.axis(x)),
         call(torch.linalg.vector_norm, r.pick(1, 2), r.axes(x)),
         r.pick(torch.mean, torch.sum, torch.max, torch.min),
+        r.pick(
+            call(r.pick(torch.var_mean, torch.std_mean, torch.median, torch.aminmax), dim=r.axis(x)),
+            call(torch.kthvalue, 2, r.axis(x)),
+            call(torch.ops.aten.norm, 2, r.axes(x)),
+        ),
     )
 
 
@@ -232,6 +237,15 @@ def movement(r, x):
         With(r.pick(lambda i, x: x.index_select(axis, i), lambda i, x: x[(*index, i)]), torch.randint(size, (3,))),
         r.pick(torch.clone, torch.detach, torch.Tensor.contiguous, nn.Dropout(), nn.AlphaDropout()),
         call(torch.clone, memory_format=torch.channels_last),
+        r.pick(
+            *(
+                call(r.pick(torch.tril, torch.triu, torch.diagonal), r.randint(-1, 1)),
+                call(torch.rot90, r.randint(1, 3)),
+            ),
+            With(lambda i, x: x.gather(axis, i), torch.randint(size, x.shape)),
+            lambda x: x.slice_scatter(x.narrow(axis, 0, cut).tanh(), axis, size - cut),
+            lambda x: x.select_scatter(torch.fill(x.select(axis, 0), 0.5), axis, -1),
+        ),
     )
 
 
@@ -275,7 +289,9 @@ def state(r, x):
 
 def on_the_cpu(r, x):
     axis = r.axis(x)
-    return r.pick(call(torch.sort, axis), call(torch.topk, 1, axis), lambda x: torch.atan2(x, x.abs() + 1))
+    return r.pick(
+        call(torch.sort, axis), call(torch.topk, 1, axis), *[lambda x: torch.atan2(x, x.flip(0).abs() + 1)] * 2
+    )
 
 
 def pair(r, x):
@@ -289,7 +305,8 @@ def pair(r, x):
         lambda a, b: torch.sub(a, b, alpha=2),
         lambda a, b: a / (b.abs() + 1),
         lambda a, b: torch.lerp(a, b, 0.25) + torch.lerp(a, b, b.sigmoid()),
-        lambda a, b: torch.addcmul(a, a, b),
+        r.pick(lambda a, b: torch.addcmul(a, a, b), lambda a, b: torch.addcdiv(a, a, b.abs() + 1)),
+        r.pick(lambda a, b: F.cosine_similarity(a, b + 1, axis), lambda a, b: F.mse_loss(a, b.tanh())),
     )
 
 
