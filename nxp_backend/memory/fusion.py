@@ -162,7 +162,8 @@ class Forest:
         if source.is_constant or self._root[source].size > source.size or not self._is_expendable(source):
             return
         root, lead = self._root[source], aligned(head_start(node))
-        if self.rule is Rule.STRIDED and (steps := embed(self._path(source), interior(node))):
+        strided = self.rule is Rule.STRIDED and source not in self._plain
+        if strided and (steps := embed(self._path(source), interior(node))):
             with suppress(_Skip):
                 self._link(root, whole, steps, self._derive(root, whole, steps))
                 return self._record(node, Outcome.MADE, "The input is written between the borders.", source.nbytes)

@@ -1,8 +1,11 @@
 """Runs a plan everywhere that it can run."""
 
+from collections import Counter
+
 import numpy as np
 
-from nxp_backend.ir import verify
+from nxp_backend.ir import Op, verify
+from nxp_backend.memory.views import interior
 from nxp_backend.simulator import Evaluator, Simulator
 from nxp_backend.tflite import write
 
@@ -10,9 +13,25 @@ from ..micro import run_micro
 from .nets import samples
 
 
+def assert_records_are_true(planned):
+    """No record claims a copy that its arena still makes."""
+    saved = Counter()
+    for fusion in planned.fusions:
+        saved[fusion.rule, fusion.operator] += fusion.bytes_saved
+    for (rule, index), claimed in saved.items():
+        arena, node = planned.strided if rule == "strided" else planned.offline, planned.graph.nodes[index]
+        if node.op is Op.CONCATENATION:
+            assert claimed <= node.output.nbytes - sum(part.nbytes for part, _ in arena.moves(node))
+        elif node.op is Op.PAD:
+            assert interior(node)(arena.accessors[node.output]) == arena.accessors[node.inputs[0]]
+        else:
+            assert arena.is_free(node) or not claimed
+
+
 def assert_exact(graph, planned):
     """Both plans in the simulator, and TFLite Micro in the suggested arena, give the unplanned graph's bits."""
     verify(planned.graph)
+    assert_records_are_true(planned)
     arrays, tflite = samples(graph), write(planned.graph, planned.offline, planned.strided)
     expected = Evaluator(graph).run(*arrays)
     results = [Simulator(tflite, plan=name).run(*arrays) for name in ("offline", "strided")]

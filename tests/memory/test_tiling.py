@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from nxp_backend.errors import BudgetError
-from nxp_backend.ir import Op, Origin, Quantization
+from nxp_backend.ir import Op, Origin, Padding, Quantization
 from nxp_backend.memory import plan
 from nxp_backend.memory.tiling.rows import row_map, with_explicit_padding
 from nxp_backend.memory.tiling.stage import Stage
@@ -15,7 +15,7 @@ from nxp_backend.targets import TARGETS, get_target, micro_refusal
 from nxp_backend.tflite import write
 
 from .checks import assert_exact
-from .nets import Net, cnn
+from .nets import Net, Q, cnn
 
 TARGET = get_target("imxrt700")
 
@@ -117,7 +117,7 @@ def test_more_bands_than_a_concatenation_takes():
     assert_exact(graph, planned)
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 400, 4), (12, 6, 6, 4)], ids=["sequence", "batch"])
+@pytest.mark.parametrize("shape", [(1, 1, 4001, 4), (12, 6, 6, 4)], ids=["sequence", "batch"])
 def test_rows_are_the_first_long_axis(shape):
     net = Net()
     x = net.input(shape, Quantization.of(0.05, 3))
@@ -144,3 +144,19 @@ def test_a_target_without_the_operators_for_bands_gets_none():
     without_pad = replace(TARGET, operators={op: s for op, s in TARGET.operators.items() if op is not Op.PAD})
     assert count(plan(graph, TARGET, "memory"), Op.PAD) > 0
     assert count(plan(graph, without_pad, "memory"), Op.PAD) == 0
+
+
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+def test_int16_layers_are_tiled_with_what_the_target_has(target):
+    net, wide = Net(), Quantization.of(0.05 / 64, 0, bits=16)
+    x = net.requantize(net.conv(net.image(45, 21, 3), 24), wide)
+    for _ in range(2):
+        weights, bias = net.weights((1, 3, 3, 24), 9, axis=3)
+        options = {"stride": (1, 1), "dilation": (1, 1), "padding": Padding.SAME}
+        x = net.emit(Op.DEPTHWISE_CONV_2D, x, weights, net.constant(bias.data.astype("int64")), **options)
+    graph = net.finish(net.conv(net.requantize(x, Q), 2))
+    planned = plan(graph, target, "memory")
+    assert not any(map(target.refusal, set(planned.graph.nodes) - set(graph.nodes)))
+    if target.name == "imx93":
+        assert planned.micro.head < plan(graph, target).micro.head / 2
+    assert_exact(graph, planned)

@@ -49,7 +49,7 @@ class Cost:
 
 
 class Stage:
-    """Progress through a stage is counted in rows of its last output, and a band runs from one mark to a later one.
+    """Progress through a stage is marked off along its last output, and a band runs from one mark to a later one.
 
     For each tensor and mark, `done` says how many rows earlier bands have needed, and `needed` gives the first row
     that later bands will. The rows between are its halo. A halo of `keep` rows or more is kept for the next band,
@@ -61,7 +61,7 @@ class Stage:
         self._downward, self._keep, self.upward = maps, keep, upward
         maps = [Upward(m.node, m.axis, m) for m in maps] if upward else maps
         self.maps, self.axis, self.lasting = maps, maps[0].axis, lasting
-        self.marks = maps[-1].rows_out
+        self.marks = min(maps[-1].rows_out, _MOST_BANDS)
         self.done: dict[Tensor, Rows] = {}
         self.needed: dict[Tensor, Rows] = {}
         self.kept: set[Tensor] = set()
