@@ -13,7 +13,7 @@ from pathlib import Path
 from torch import nn
 
 from nxp_backend.targets import DEFAULT_TARGET, TARGETS
-from tests.harness import assert_equals_micro, channels_last, compile_fast
+from tests.harness import assert_equals_micro, channels_last, compile_fast, float_results
 
 from . import judge, zoo
 
@@ -63,7 +63,9 @@ def row(name: str, target: str) -> list[object]:
     compiled.validate(data[:1])
     assert_equals_micro(compiled)
     left = compiled.report.cpu_operators
-    cells = [len(compiled.partitions), len(left), f"{compiled.fidelity[0].sqnr_db:.1f}"]
+    expected, got = float_results(model, data[:1])[0][0], compiled.run(*data[0])[0]
+    decibels = 10 * (expected.square().sum() / (expected - got).square().sum()).log10()
+    cells: list[object] = [len(compiled.partitions), len(left), f"{decibels:.1f}"]
     if target == "imx93":
         with tempfile.NamedTemporaryFile(suffix=".tflite") as file:
             Path(file.name).write_bytes(max((partition.tflite for partition in compiled.partitions), key=len))

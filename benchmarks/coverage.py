@@ -23,8 +23,6 @@ from .op_suite import cases
 
 UPSTREAM_WHOLE = 365
 LEAST_DECIBELS = 20
-# Averaging noise gives a result far smaller than the input, and so within a few of the input's steps of zero.
-MOST_INPUT_STEPS = 1
 
 
 def require_close(name: str, model: nn.Module, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
@@ -46,10 +44,7 @@ def require_close(name: str, model: nn.Module, inputs: Sequence[Tensor], results
             continue
         error = (want - have).double()
         decibels = 10 * torch.log10(want.double().square().sum() / error.square().sum())
-        is_average = "avgpool" in name or "mean" in name
-        assert decibels >= LEAST_DECIBELS or (is_average and error.abs().max() <= MOST_INPUT_STEPS * step), (
-            f"{decibels:.1f} dB from float"
-        )
+        assert decibels >= LEAST_DECIBELS, f"{decibels:.1f} dB from float"
 
 
 def outcome(name: str, model: nn.Module, inputs: tuple[Tensor, ...], target: str, saved: bool) -> tuple[str, str]:

@@ -252,6 +252,7 @@ for name in ("adaptive_avg_pool1d", "adaptive_avg_pool2d", "_adaptive_avg_pool2d
     op(name, X(2, 3, *[8] * rank), [4] * rank).without("CONV_2D")
     op(f"{name} with uneven windows", X(2, 3, *[8] * rank), [3, 11][:rank])
 op("adaptive_avg_pool1d with long, uneven windows", X(1, 1, 1000), [300]).stays("windows are uneven")
+op("adaptive_avg_pool2d far smaller than its input", X(1, 4, 20, 20), [1, 1])
 op("adaptive_avg_pool3d", VOLUME, [3, 3, 4])
 op("_adaptive_avg_pool3d", X(4, 4, 6, 6), [2, 3, 6])
 model("adaptive_max_pool2d", values_of(aten.adaptive_max_pool2d.default), IMAGE, [3, 4])

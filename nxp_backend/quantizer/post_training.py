@@ -19,6 +19,7 @@ from ..partitioner.options import KeepOnCpu, require_choice
 from ..progress import track
 from ..samples import Samples, peek
 from ..targets import DEFAULT_TARGET, Target, get_target
+from .averages import drowned_averages
 from .diagnosis import measure_layers, measure_outputs
 from .emission import emit
 from .junctions import leave_erasing_in_float
@@ -107,7 +108,8 @@ def quantize_module(
         leave_unbounded_in_float(ranges, constants)
         leave_fragile_in_float(module, constants, ranges)
         leave_erasing_in_float(module, ranges)
-        recipe = plain(module, constants, plan(module, target, constants), ranges)
+        scheme = plan(module, target, constants, drowned_averages(target, constants, ranges))
+        recipe = plain(module, constants, scheme, ranges)
         widen = partial(mixed, target=target, int8_io=options.int8_io) if options.activations == "mixed" else None
         if options.effort == "accurate" and len(calibration) >= FEWEST_SAMPLES and recipe.scheme.operators:
             recipe, unseen = refined(recipe, target, calibration, widen)
