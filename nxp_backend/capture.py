@@ -2,21 +2,24 @@
 
 import inspect
 import warnings
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from types import NoneType
+from typing import Any, cast
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
-from .errors import DataError, ModelError
+from .eager import in_float32, noting_changes, require_same_calls
+from .errors import DataError, ModelError, first_line
 from .fx.copies import is_active_dropout
 from .fx.functional import require_static_shapes, with_own_tensors
-from .fx.nodes import arguments, aten, example, operator_of, origin, placeholders
+from .fx.nodes import arguments, aten, example, operator_of, origin, placeholders, tensor_inputs
 from .inputs import Signature, TensorSpec, as_tensor, is_channels_last
 from .samples import Samples, as_arguments, is_batched, peek
 
+Call = tuple[tuple[Any, ...], dict[str, Any]]
 _CALL_EVAL = "Call `model.eval()` first, so that dropout and batch norm behave as they will on the board."
 
 
@@ -25,47 +28,58 @@ def capture(
 ) -> tuple[GraphModule, Samples]:
     if not isinstance(model, torch.nn.Module | ExportedProgram):
         raise ModelError(f"The model must be an nn.Module or an ExportedProgram, not {type(model).__name__}.")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise ModelError("torch.export cannot trace TorchScript. Pass the nn.Module that it was made from.")
     # An exported module's flag means nothing; its operators say what mode they are in.
     if isinstance(model, torch.nn.Module) and not isinstance(model, GraphModule) and model.training:
         raise ModelError(f"The model is in training mode. {_CALL_EVAL}")
     first, items = peek(calibration, "calibration")
     if isinstance(model, ExportedProgram):
-        program = model
-    elif example_inputs is not None:
-        program = _export(model, _example(as_arguments(example_inputs), batched=False))
-    else:
-        batched = is_batched(calibration)
-        program = _export(model, _example(as_arguments(first)[: _argument_count(model, batched)], batched))
-    module = program.module(check_guards=False)
-    require_static_shapes(module)
-    _require_eval(module)
-    return with_own_tensors(module), Samples(items, signature_of(module))
+        module = _checked(model)
+        return module, Samples(items, signature_of(module))
+    model, batched = in_float32(model), example_inputs is None and is_batched(calibration)
+    call = _call(model, first if example_inputs is None else example_inputs, batched)
+    with noting_changes(model) as changed:
+        program = _export(model, *_example(call, batched))
+    module = _checked(program)
+    samples = Samples(items, signature_of(module))
+    if changed:
+        require_same_calls(model, _checked(program), samples, changed)
+    return module, samples
 
 
 def signature_of(module: GraphModule) -> Signature:
-    nodes = placeholders(module.graph)
-    for node in nodes:
-        if not isinstance(example(node), torch.Tensor):
-            raise ModelError(
-                f"Input {node.name} is {example(node)!r}, not a tensor. Make it an attribute of the model."
-            )
-    structure: Any = module._in_spec
-    return Signature(tuple(TensorSpec.of(node.name, example(node)) for node in nodes), structure)
+    tensors, structure = tensor_inputs(module.graph), cast(Any, module._in_spec)
+    fixed = {i: (node.name, example(node)) for i, node in enumerate(placeholders(module.graph)) if node not in tensors}
+    return Signature(tuple(TensorSpec.of(node.name, example(node)) for node in tensors), structure, fixed)
 
 
-def _argument_count(model: torch.nn.Module, may_have_labels: bool) -> int | None:
+def _checked(program: ExportedProgram) -> GraphModule:
+    module = program.module(check_guards=False)
+    require_static_shapes(module)
+    _require_eval(module)
+    if not tensor_inputs(module.graph) or not module.graph.output_node().all_input_nodes:
+        raise ModelError("The model must take at least one tensor, and return at least one.")
+    return with_own_tensors(module)
+
+
+def _call(model: torch.nn.Module, item: Any, may_have_labels: bool) -> Call:
     """A loader's labels must not land in an optional argument, so there only the required ones count."""
     parameters = inspect.signature(model.forward).parameters.values()
-    if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
-        return None
-    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    required = [p for p in positional if p.default is p.empty]
-    return max(len(required), 1) if may_have_labels else len(positional)
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    required = [p for p in named if p.default is p.empty] or named[:1]
+    if isinstance(item, Mapping) and required and all(p.name in item for p in required):
+        return (), {p.name: item[p.name] for p in named if p.name in item}
+    if any(p.kind is p.VAR_POSITIONAL for p in parameters):
+        return as_arguments(item), {}
+    return as_arguments(item)[: sum(p.kind is not p.KEYWORD_ONLY for p in (required if may_have_labels else named))], {}
 
 
-def _example(args: tuple[Any, ...], batched: bool) -> tuple[Any, ...]:
-    def one(path: Any, value: Any) -> torch.Tensor:
-        tensor = as_tensor(value, pytree.keystr(path))
+def _example(call: Call, batched: bool) -> Call:
+    def one(path: Any, value: Any) -> Any:
+        if not batched and type(value) in (NoneType, bool, int, float, str):
+            return value
+        tensor = as_tensor(value, pytree.keystr(path[1:]))
         if batched and (not tensor.dim() or not len(tensor)):
             raise DataError("The calibration data is empty. Give at least one batch with a sample in it.")
         shape = (1, *tensor.shape[1:]) if batched else tuple(tensor.shape)
@@ -73,17 +87,18 @@ def _example(args: tuple[Any, ...], batched: bool) -> tuple[Any, ...]:
         spec = TensorSpec("", shape, dtype, is_channels_last(tensor))
         return spec.conform(tensor[:1] if batched else tensor)
 
-    return pytree.tree_map_with_path(one, args)
+    return pytree.tree_map_with_path(one, call)
 
 
-def _export(model: torch.nn.Module, args: tuple[Any, ...]) -> ExportedProgram:
+def _export(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ExportedProgram:
     try:
         with warnings.catch_warnings(action="ignore"):
-            return torch.export.export(model, args, strict=False)
+            return torch.export.export(model, args, kwargs, strict=False)
     except Exception as error:
-        shapes = pytree.tree_map(lambda tensor: list(tensor.shape), args)
-        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
-        raise ModelError(f"torch.export could not trace the model with inputs of shape {shapes}: {cause}") from error
+        shapes = pytree.tree_map_only(torch.Tensor, lambda tensor: list(tensor.shape), kwargs or args)
+        raise ModelError(
+            f"torch.export could not trace the model with inputs of shape {shapes}: {first_line(error)}"
+        ) from error
 
 
 def _require_eval(module: GraphModule) -> None:

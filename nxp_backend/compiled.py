@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import torch
@@ -10,10 +11,9 @@ import torch
 from .capture import signature_of
 from .fidelity import Diagnosis
 from .files import write_atomically
-from .fx.nodes import arguments
+from .fx.nodes import arguments, outputs
 from .fx.runner import Runner
-from .inputs import conform
-from .ir import Quantization
+from .inputs import as_results, conform, is_result
 from .partitioner.delegate_op import Call
 from .partitioner.lowered import Lowered
 from .partitioner.outline import output_names
@@ -32,13 +32,15 @@ class CompiledModel:
         self.partitions = lowered.partitions
         self._signature = signature_of(lowered.outline.module)
         self.inputs = self._signature.inputs
-        self.output_names = output_names(lowered.quantized)
-        floats: tuple[list[Quantization | None], ...] = [None] * len(self.inputs), [None] * len(self.output_names)
-        self.input_quantization, self.output_quantization = lowered.encodings or floats
+        entering, leaving = lowered.encodings
+        given = [is_result(value) for value in outputs(lowered.quantized.graph)]
+        self.output_names = list(compress(output_names(lowered.quantized), given))
+        self.input_quantization = [q for index, q in enumerate(entering) if index not in self._signature.fixed]
+        self.output_quantization = list(compress(leaving, given))
 
     def run(self, *inputs: Any, **named: Any) -> tuple[torch.Tensor, ...]:
         """One call, with the NPU simulated. State carries over to the next call."""
-        return tuple(self._runner(conform(self._signature.flatten(inputs, named), self.inputs)))
+        return as_results(self._runner(conform(self._signature.flatten(inputs, named), self.inputs)))
 
     def reset(self) -> None:
         """Puts the state back to what it was in the model."""
@@ -57,12 +59,12 @@ class CompiledModel:
 
     @cached_property
     def pte(self) -> bytes:
-        from .partitioner.hooks import to_executorch
+        from .partitioner.program import to_executorch
 
         # The names under which ExecuTorch's own tools store a program's int8 boundary.
         constants = {
             f"{side}{index}_{field}": value
-            for side, encodings in (("input", self.input_quantization), ("output", self.output_quantization))
+            for side, encodings in zip(("input", "output"), self.lowered.encodings)
             for index, encoding in enumerate(encodings)
             if encoding
             for field, value in (("scale", encoding.scale), ("zp", encoding.zero_point))

@@ -47,3 +47,8 @@ class ExecutionError(NxpError, RuntimeError):
 
 class ToolError(NxpError, RuntimeError):
     """An outside program, such as a C++ or vendor compiler, is missing or failed."""
+
+
+def first_line(error: Exception) -> str:
+    """What another library's error says, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

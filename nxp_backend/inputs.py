@@ -1,7 +1,7 @@
 """Fits what a caller passes to what a program expects, or says why it does not fit."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -57,6 +57,15 @@ def as_tensor(value: object, name: str) -> torch.Tensor:
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
 
 
+def is_result(value: object) -> bool:
+    """Whether a call gives this output back. It gives a number as a tensor."""
+    return value is not None and not isinstance(value, str)
+
+
+def as_results(values: Iterable[Any]) -> tuple[torch.Tensor, ...]:
+    return tuple(map(torch.as_tensor, filter(is_result, values)))
+
+
 def conform(values: Sequence[object], specs: Sequence[TensorSpec]) -> list[torch.Tensor]:
     _require_count(len(values), specs)
     return [spec.conform(value) for value, spec in zip(values, specs)]
@@ -70,24 +79,43 @@ def _require_count(count: int, specs: Sequence[TensorSpec]) -> None:
 
 @dataclass(frozen=True)
 class Signature:
-    """A model's inputs, and how they nest in its (args, kwargs)."""
+    """A model's tensor inputs, and how they nest in its (args, kwargs).
+
+    `fixed` has the name and value of each other leaf, by position: an export builds those into the graph.
+    """
 
     inputs: tuple[TensorSpec, ...]
     structure: pytree.TreeSpec
+    fixed: Mapping[int, tuple[str, Any]] = field(default_factory=dict)
+
+    def nest(self, tensors: Iterable[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        rest = iter(tensors)
+        leaves = [self.fixed[i][1] if i in self.fixed else next(rest) for i in range(self.structure.num_leaves)]
+        return pytree.tree_unflatten(leaves, self.structure)
 
     def flatten(
         self, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, ignore_extra: bool = False
     ) -> list[Any]:
-        """Takes the inputs nested as the model took them, or already flat."""
-        places, named = pytree.tree_unflatten(range(len(self.inputs)), self.structure)
-        if not kwargs and not any(isinstance(value, tuple | list | Mapping) for value in args[: len(self.inputs)]):
-            leaves = list(args[: len(self.inputs)] if ignore_extra else args)
-            _require_count(len(leaves), self.inputs)
-            return leaves
-        given = dict(zip(named, args[len(places) :])) | dict(kwargs or {})
-        paths = [path for path, _ in pytree.tree_flatten_with_path((places, named))[0]]
+        """The tensors, from inputs that are nested as the model took them, or already flat."""
+        count = self.structure.num_leaves
+        if kwargs or any(isinstance(value, tuple | list | Mapping) for value in args[:count]):
+            leaves = self._leaves(args, kwargs or {})
+        else:
+            leaves = list(args[:count] if ignore_extra else args)
+            if len(leaves) != count:
+                _require_count(len(leaves), self.inputs)
+                return leaves
+        for index, (name, value) in self.fixed.items():
+            if not np.array_equal(leaves[index], value):
+                raise DataError(f"Input {name} was fixed at {value!r} by the export. Make it a tensor if it varies.")
+        return [leaf for index, leaf in enumerate(leaves) if index not in self.fixed]
+
+    def _leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        places, named = self.nest(spec.name for spec in self.inputs)
+        if not places and not kwargs and isinstance(args[0], Mapping) and named.keys() <= args[0].keys():
+            args, kwargs = (), args[0]
+        given = dict(zip(named, args[len(places) :])) | dict(kwargs)
         try:
-            return [pytree.key_get((args, given), path) for path in paths]
+            return [pytree.key_get((args, given), path) for path, _ in pytree.tree_leaves_with_path((places, named))]
         except (KeyError, IndexError, TypeError, AttributeError):
-            names = pytree.tree_map(lambda index: self.inputs[index].name, (*places, *named.values()))
-            raise DataError(f"The model takes its inputs nested as {names}.") from None
+            raise DataError(f"The model takes its inputs nested as {(*places, *named.values())}.") from None

@@ -52,7 +52,7 @@ def fitted(items: Iterable[Any], signature: Signature, purpose: str) -> Iterator
             for sample in _split(tensors, signature.inputs):
                 sample = [spec.conform(tensor) for tensor, spec in zip(sample, signature.inputs)]
                 for tensor, spec in zip(sample, signature.inputs):
-                    if not np.isfinite(tensor.numpy()).all():
+                    if not tensor.isfinite().all():
                         raise DataError(f"Input {spec.name} holds NaN or infinity. Drop or repair that sample.")
                 count += 1
                 yield sample
@@ -108,4 +108,4 @@ class Samples:
 
 
 def _memory(tensor: torch.Tensor) -> memoryview:
-    return tensor.as_strided([tensor.numel()], [1]).numpy().data
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data

@@ -1,26 +1,20 @@
 """The partitioner and the backend, as ExecuTorch calls them."""
 
 import json
-import operator
-import warnings
 from dataclasses import asdict
 from typing import Any, final
 
 import executorch.kernels.quantized  # noqa: F401  (gives quantize and dequantize the out variants that a .pte needs)
-from executorch.exir import EdgeCompileConfig, EdgeProgramManager, ExecutorchProgramManager, to_edge_transform_and_lower
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 from executorch.exir.backend.utils import tag_constant_data
-from executorch.exir.passes.constant_prop_pass import constant_prop_pass
-from executorch.exir.program._program import _generate_edge_program
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from ..fx.constants import Constants
 from ..fx.functional import export, functionalized, with_own_tensors
-from ..fx.nodes import arguments, example, operator_of
-from ..fx.qdq import DEQUANTIZE, QUANTIZE
+from ..fx.nodes import arguments, example, operator_of, remember
 from ..targets import DEFAULT_TARGET, Target, get_target
 from .delegate_op import PARTITION
 from .lowered import lower
@@ -29,10 +23,8 @@ from .payload import build
 from .selection import CpuOperator
 from .tagging import convert_tagged, select_in_place
 
-_NOTHING_TO_DECOMPOSE = (None, PARTITION, QUANTIZE, DEQUANTIZE, operator.getitem)
 
-
-class _OutlinePartitioner(Partitioner):
+class OutlinePartitioner(Partitioner):
     """Delegates the nodes that already stand for partitions."""
 
     def __init__(self, target: Target, *specs: CompileSpec) -> None:
@@ -56,7 +48,7 @@ class _OutlinePartitioner(Partitioner):
         return PartitionResult(program, dict.fromkeys(tags, self._delegation))
 
 
-class NxpPartitioner(_OutlinePartitioner):
+class NxpPartitioner(OutlinePartitioner):
     """Delegates the int8 operators that `target` can run. Afterwards `cpu_operators` says what it left, and why."""
 
     def __init__(
@@ -70,18 +62,21 @@ class NxpPartitioner(_OutlinePartitioner):
         self._goal, self._keep = MemoryGoal(optimize, sram_budget), KeepOnCpu(keep_on_cpu)
         super().__init__(get_target(target), CompileSpec("memory", json.dumps(asdict(self._goal)).encode()))
         self.cpu_operators: list[CpuOperator] = []
-        self._awaiting_partition = 0
+        self._listed: list[CpuOperator] = []  # a program with several methods has them all transformed first
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        earlier, self._listed = self._listed, []  # so that an error leaves nothing behind
         module = functionalized(with_own_tensors(exported_program.module(check_guards=False)))
         lowered = lower(module, self.target, self._goal, self._keep)
-        self.cpu_operators = (self.cpu_operators if self._awaiting_partition else []) + lowered.cpu_operators
-        self._awaiting_partition += 1  # a program with several methods has them all transformed first
+        self.cpu_operators = self._listed = earlier + lowered.cpu_operators
+        for node in lowered.outline.module.graph.nodes:
+            remember(node, nxp_outlined=True)
         return export(lowered.outline.module)
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
-        if self._awaiting_partition or _calls(exported_program):
-            self._awaiting_partition = max(self._awaiting_partition - 1, 0)
+        self._listed = []
+        nodes = exported_program.graph.nodes
+        if _calls(exported_program) or any("nxp_outlined" in node.meta.get("custom", {}) for node in nodes):
             return super().partition(exported_program)
         selection, partitions = select_in_place(exported_program, self.target, self._keep)
         self.cpu_operators = selection.cpu_operators
@@ -113,27 +108,3 @@ class NxpBackend(BackendDetails):
 
 def _calls(program: ExportedProgram) -> list[Node]:
     return [node for node in program.graph.nodes if operator_of(node) is PARTITION]
-
-
-def to_executorch(
-    outline: GraphModule, target: Target, constants: dict[str, Any] | None = None
-) -> ExecutorchProgramManager:
-    """Takes an outlined module through ExecuTorch's own stages."""
-    config, partitioner = EdgeCompileConfig(_check_ir_validity=False), _OutlinePartitioner(target)
-    with warnings.catch_warnings(action="ignore"):
-        program = export(outline)
-        if all(operator_of(node) in _NOTHING_TO_DECOMPOSE for node in program.graph.nodes):
-            # Decomposing starts with a survey of all of PyTorch's operators, which takes longer than the rest together.
-            edge = EdgeProgramManager(_generate_edge_program(config, program), constants, config).to_backend(
-                partitioner
-            )
-        else:
-            edge = to_edge_transform_and_lower(
-                program, partitioner=[partitioner], constant_methods=constants, compile_config=config
-            )
-            constant_prop_pass(edge.exported_program())  # or a CPU linear layer transposes its weights into RAM
-        return edge.to_executorch()
-
-
-def planned_bytes(outline: GraphModule, target: Target) -> int:
-    return sum(to_executorch(outline, target).executorch_program.execution_plan[0].non_const_buffer_sizes)

@@ -12,6 +12,10 @@ from .outline import output_names
 Encodings = list[Quantization | None]
 
 
+def no_encodings(module: GraphModule) -> tuple[Encodings, Encodings]:
+    return [None] * len(placeholders(module.graph)), [None] * len(outputs(module.graph))
+
+
 def strip_boundary_quantization(module: GraphModule) -> tuple[Encodings, Encodings]:
     """Returns the quantization of each input and output, or None for one that holds no real numbers."""
     inputs = [_strip_input(node) if is_float(node) and node.users else None for node in placeholders(module.graph)]

@@ -8,7 +8,7 @@ from ..fx.constants import Constants
 from ..targets import Target
 from .cleanup import clean_up
 from .cpu_kernels import use_available_kernels
-from .int8_io import Encodings, strip_boundary_quantization
+from .int8_io import Encodings, no_encodings, strip_boundary_quantization
 from .options import KeepOnCpu, MemoryGoal
 from .outline import Boundaries, Outline
 from .payload import Partition, build
@@ -23,7 +23,7 @@ class Lowered:
     outline: Outline
     partitions: list[Partition]
     cpu_operators: list[CpuOperator]
-    encodings: tuple[Encodings, Encodings] | None  # of the inputs and outputs, unless those are floats
+    encodings: tuple[Encodings, Encodings]  # of the inputs and outputs
 
 
 def lower(quantized: GraphModule, target: Target, goal: MemoryGoal, keep: KeepOnCpu) -> Lowered:
@@ -34,10 +34,10 @@ def lower(quantized: GraphModule, target: Target, goal: MemoryGoal, keep: KeepOn
     selection = select(quantized.graph, constants, target, keep, Boundaries(quantized))
     outline = Outline(quantized, selection)
     use_available_kernels(outline.module)
-    encodings = None if goal.float_io else strip_boundary_quantization(outline.module)
+    encodings = (no_encodings if goal.float_io else strip_boundary_quantization)(outline.module)
 
     def buffer_bytes() -> int:
-        from .hooks import planned_bytes
+        from .program import planned_bytes
 
         return planned_bytes(outline.module, target)
 

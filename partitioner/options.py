@@ -35,21 +35,26 @@ class KeepOnCpu:
 
     def __init__(self, selectors: Any = ()) -> None:
         several = isinstance(selectors, Iterable) and not isinstance(selectors, str | OpOverloadPacket)
-        self._names = [
-            _selector_name(selector) for selector in (selectors or () if several or not selectors else [selectors])
-        ]
+        chosen = selectors or () if several or not selectors else [selectors]
+        self._spellings = {_selector_name(selector): _spellings(selector) for selector in chosen}
 
     def reason(self, node: Node) -> str | None:
-        known = _names_of(node) if self._names else set()
-        return next((f"keep_on_cpu names {name}" for name in self._names if name in known), None)
+        known = _names_of(node) if self._spellings else set()
+        return next((f"keep_on_cpu names {name}" for name, ways in self._spellings.items() if ways & known), None)
 
     def require_matches(self, graph: Graph) -> None:
-        known = set().union(*map(_names_of, graph.nodes)) if self._names else set()
-        if unknown := [name for name in self._names if name not in known]:
+        known = set().union(*map(_names_of, graph.nodes)) if self._spellings else set()
+        if unknown := [name for name, ways in self._spellings.items() if not ways & known]:
             raise OptionError(
                 f"keep_on_cpu names {', '.join(unknown)}, which the model does not run. Give a name from "
                 "`model.named_modules()`, a module class, or an operator such as `torch.ops.aten.softmax`."
             )
+
+
+def _spellings(selector: object) -> set[str]:
+    """A graph records only the name of a module's own class, so a class stands for its subclasses' names too."""
+    subclasses: list[type] = type.__subclasses__(selector) if isinstance(selector, type) else []
+    return {_selector_name(selector)}.union(*map(_spellings, subclasses))
 
 
 def _selector_name(selector: object) -> str:

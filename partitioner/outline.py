@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from ..converters.values import channels_last, contiguous
 from ..fx.constants import Constants
+from ..fx.functional import store_from_copies
 from ..fx.nodes import aten, derive, dtype_of, example, first_input, outputs, placeholders, stand_in
 from ..fx.qdq import is_dequantize, is_quantize
 from ..inputs import is_channels_last
@@ -96,6 +97,7 @@ class Outline:
                 self._add_cpu_node(graph, node)
         graph.eliminate_dead_code()
         self.module = GraphModule(quantized, graph)
+        store_from_copies(self.module)
         self._payloads = []
         constants = Constants(self.module)
         for call in self.calls:

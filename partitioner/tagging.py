@@ -3,13 +3,18 @@
 from collections.abc import Iterator, Sequence
 
 import torch
+from torch._ops import OpOverload
 from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
 from torch.fx import Node
+from torch.utils import _pytree as pytree
 
 from ..errors import ModelError, UnsupportedError
+from ..fx.aliasing import Aliases
 from ..fx.constants import Constants
+from ..fx.copies import copied_input
 from ..fx.functional import require_static_shapes
-from ..fx.nodes import dtype_of, example, operator_name, outputs, placeholders
+from ..fx.nodes import aten, dtype_of, example, operator_name, operator_of, outputs, placeholders
 from ..fx.qdq import is_dequantize
 from ..inputs import is_channels_last
 from ..targets import Target
@@ -19,12 +24,24 @@ from .options import KeepOnCpu
 from .selection import Selection, select
 from .units import Unit, find_units, operators
 
-_WRONG_ON_CHANNELS_LAST = ("aten.cat", "aten.constant_pad_nd")
+_OTHER_ROUTE = "`to_backend` lets a partitioner change nothing: lower with `to_edge_transform_and_lower`"
+# So are pointwise operators whose tensors all have it. Other CPU kernels fail, or give wrong values.
+_RIGHT_ON_CHANNELS_LAST = {
+    aten.convolution,
+    aten._native_batch_norm_legit_no_training,
+    aten.avg_pool2d,
+    aten.max_pool2d_with_indices,
+    aten.mean,
+    aten.sum,
+    aten.upsample_bilinear2d,
+    aten.upsample_nearest2d,
+}
 
 
 def select_in_place(program: ExportedProgram, target: Target, keep: KeepOnCpu) -> tuple[Selection, list[set[Node]]]:
     """The selection, and the nodes to tag for each of its partitions."""
     require_static_shapes(program.graph_module)
+    _require_plain_stores(program)
     constants = Constants(program.graph_module, program)
 
     def veto(units: Sequence[Unit]) -> Iterator[tuple[Unit, str]]:
@@ -38,8 +55,8 @@ def select_in_place(program: ExportedProgram, target: Target, keep: KeepOnCpu) -
 
     selection = select(program.graph, constants, target, keep, lambda units: _ports(*boundary(units)), veto)
     for node in operators(program.graph, constants):
-        if selection.stages[node] % 2 == 0 and operator_name(node) in _WRONG_ON_CHANNELS_LAST:
-            _require_contiguous(node)
+        if selection.stages[node] % 2 == 0:
+            _require_working_layout(node)
     return selection, [_to_tag(conversion.units, constants) for conversion in selection.conversions.values()]
 
 
@@ -84,10 +101,29 @@ def _to_tag(units: Sequence[Unit], constants: Constants) -> set[Node]:
     return {node for unit in units for node in (*unit.nodes, *_helpers(unit, constants))}
 
 
-def _require_contiguous(node: Node) -> None:
-    if any(is_channels_last(example(n)) for n in (node, *node.all_input_nodes)):
+def _require_plain_stores(program: ExportedProgram) -> None:
+    """The other route gives each store a contiguous value of its own, which ExecuTorch needs."""
+    aliases, buffers, stored = Aliases(program.graph), program.graph_signature.inputs_to_buffers, set()
+    held = {buffers.get(node.name): node for node in placeholders(program.graph)}
+    for spec, value in zip(program.graph_signature.output_specs, outputs(program.graph)):
+        if spec.kind is OutputKind.BUFFER_MUTATION:
+            reordered = is_channels_last(example(value)) != is_channels_last(example(held[spec.target]))
+            if reordered or value in stored or aliases.root[value].name in buffers:
+                raise ModelError(
+                    f"ExecuTorch would not store the state {spec.target} correctly, since its new value is in another "
+                    f"memory format or is also another buffer's. {_OTHER_ROUTE}."
+                )
+            stored.add(value)
+
+
+def _require_working_layout(node: Node) -> None:
+    op = operator_of(node)
+    if not isinstance(op, OpOverload) or op.namespace != "aten" or op.overloadpacket in _RIGHT_ON_CHANNELS_LAST:
+        return
+    tensors = pytree.tree_leaves([example(n) for n in (node, *node.all_input_nodes)])
+    layouts = {is_channels_last(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor) and tensor.dim()}
+    if True in layouts and not copied_input(node) and (False in layouts or torch.Tag.pointwise not in op.tags):
         raise ModelError(
-            f"{operator_name(node)} would run on the CPU with channels-last tensors, where ExecuTorch's kernel gives "
-            "wrong values, and `to_backend` lets a partitioner change nothing. Lower with "
-            "`to_edge_transform_and_lower`, or export with contiguous inputs."
+            f"{operator_name(node)} would run on the CPU with channels-last tensors, where ExecuTorch's kernels can "
+            f"give wrong values. {_OTHER_ROUTE}, or export with contiguous inputs."
         )

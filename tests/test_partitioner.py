@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import XNNPACKQuantizer, get_symmetric_quantization_config
-from executorch.exir import to_edge_transform_and_lower
+from executorch.exir import to_edge, to_edge_transform_and_lower
 from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 
@@ -117,13 +117,30 @@ def test_a_float_graph_stays_on_the_cpu_with_that_reason():
     assert "quantized" in partitioner.cpu_operators[0].reason
 
 
-def test_to_backend_refuses_to_leave_a_cpu_kernel_that_would_give_wrong_values():
-    model = Function(lambda f, x: F.pad(f(x), (1, 2)), nn.Conv2d(4, 4, 1))
+@pytest.mark.parametrize("rest", [lambda y: F.pad(y, (1, 2)), lambda y: y.topk(2, 1)[0]], ids=["pad", "topk"])
+def test_to_backend_refuses_to_leave_a_cpu_kernel_that_would_give_wrong_values(rest):
+    model = Function(lambda f, x: rest(f(x)), nn.Conv2d(4, 4, 1))
     data = [channels_last(sample) for sample in zoo.samples(IMAGE, 8)]
     quantizer = nxp_backend.NxpQuantizer(keep_on_cpu=torch.ops.aten.pad)
     with pytest.raises(nxp_backend.ModelError, match="to_edge_transform_and_lower"):
         export_script(model, data, "to_backend", quantizer=quantizer)
     check(model, data, export_script(model, data, "lower", quantizer=quantizer)[0])
+
+
+def test_a_global_average_of_a_channels_last_image_is_delegated_by_to_backend():
+    model = nn.Sequential(nn.Conv2d(4, 4, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 4)).eval()
+    data = [channels_last(sample) for sample in zoo.samples(IMAGE, 8)]
+    pte, partitioner = export_script(model, data, "to_backend")
+    assert (len(check(model, data, pte).partitions), partitioner.cpu_operators) == (1, [])
+
+
+def test_a_partitioner_can_be_used_again_after_an_error():
+    data, partitioner = zoo.samples([(2, 4)], 2), nxp_backend.NxpPartitioner()
+    good = torch.export.export(quantized_by_pt2e(nn.Linear(4, 4), data), data[0])
+    bad = torch.export.export(nn.Linear(4, 4), data[0], dynamic_shapes=({0: torch.export.Dim("batch")},))
+    with pytest.raises(nxp_backend.ModelError, match="dynamic"):
+        to_edge_transform_and_lower({"good": good, "bad": bad}, partitioner=[partitioner])
+    assert read(to_edge(good).to_backend(partitioner).to_executorch().buffer).methods["forward"].partitions
 
 
 def test_several_methods():

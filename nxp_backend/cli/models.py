@@ -20,7 +20,7 @@ from ..capture import signature_of
 from ..errors import ModelError, NxpError, OptionError
 from ..fx.functional import require_static_shapes
 from ..fx.nodes import example, placeholders, stand_in
-from ..inputs import Signature, TensorSpec, as_tensor
+from ..inputs import Signature, TensorSpec, as_results, as_tensor
 from ..samples import as_arguments
 from .arrays import Input
 from .data import Data
@@ -57,13 +57,9 @@ class Model:
     def run(self, arrays: Iterable[np.ndarray]) -> list[np.ndarray]:
         """In floating point. State carries over to the next call."""
         tensors = [spec.conform(array) for spec, array in zip(self._signature.inputs, arrays)]
-        args, kwargs = pytree.tree_unflatten(tensors, self._signature.structure)
+        args, kwargs = self._signature.nest(tensors)
         with _blaming_the_model("The PyTorch model fails on this data"):
-            return [
-                np.array(torch.as_tensor(y).numpy())
-                for y in pytree.tree_leaves(self._module(*args, **kwargs))
-                if y is not None
-            ]
+            return [np.array(y.numpy()) for y in as_results(pytree.tree_leaves(self._module(*args, **kwargs)))]
 
 
 def _load(path: Path) -> ExportedProgram:

@@ -4,7 +4,7 @@ from torch._ops import OpOverload
 from torch.fx import Node
 
 from .aliasing import DROPOUTS
-from .nodes import arguments, aten, dtype_of, first_input, is_getitem, operator_name, operator_of
+from .nodes import arguments, aten, dtype_of, example, first_input, is_getitem, operator_name, operator_of
 
 _DROPOUTS = {str(packet) + suffix for packet in DROPOUTS for suffix in ("", "_")}
 _ALIASES = _DROPOUTS | {"aten.alias", "aten.detach", "aten.detach_"}
@@ -29,9 +29,19 @@ def copied_input(node: Node) -> Node | None:
         dropout = first_input(node)
         idle = operator_of(dropout) is aten.native_dropout.default and not is_active_dropout(dropout)
         return first_input(dropout) if idle and node.args[1] == 0 else None
+    if operator_of(node) in (aten.as_strided.default, aten.as_strided_copy.default):
+        return first_input(node) if _restrides_only_single_axes(node) else None
     if not isinstance(operator_of(node), OpOverload) or operator_name(node) not in _ALIASES | _COPIES:
         return None
     return first_input(node) if dtype_of(first_input(node)) == dtype_of(node) and not is_active_dropout(node) else None
+
+
+def _restrides_only_single_axes(node: Node) -> bool:
+    """As PyTorch does after a global average of a channels-last image."""
+    given, x = arguments(node), example(first_input(node))
+    if x is None or given["storage_offset"] is not None or list(given["size"]) != list(x.shape):
+        return False
+    return all(size == 1 or old == new for size, old, new in zip(x.shape, x.stride(), given["stride"]))
 
 
 def is_alias(node: Node) -> bool:

@@ -17,6 +17,7 @@ from .nodes import (
     VIEWS,
     arguments,
     aten,
+    derive,
     dtype_of,
     example,
     first_input,
@@ -65,12 +66,29 @@ def functionalized(module: GraphModule) -> GraphModule:
         store.replace_all_uses_with(_stored_value(store))
     for node in [node for node in module.graph.nodes if node.target in VIEWS]:
         retarget(node, aten.reshape.default)
+    store_from_copies(module)
     return module
 
 
 def stores(module: GraphModule) -> list[Node]:
     """The nodes that write a buffer's or an input's new value."""
     return module.graph.find_nodes(op="call_function", target=aten.copy_.default)
+
+
+def store_from_copies(module: GraphModule) -> None:
+    """Gives each store a value of its own, so that their order does not matter.
+
+    ExecuTorch also skips a store whose value is a buffer, and loses one of two stores that have the same value.
+    """
+    if not (all_stores := stores(module)):
+        return
+    aliases, stored = Aliases(module.graph), set()
+    for store in all_stores:
+        value = _stored_value(store)
+        if value in stored or aliases.outlives_the_call(value):
+            with module.graph.inserting_before(all_stores[0]):
+                store.update_arg(1, derive(store, aten.clone.default, value, like=example(value)))
+        stored.add(value)
 
 
 def _stored_value(store: Node) -> Node:

@@ -84,6 +84,11 @@ def placeholders(graph: Graph) -> list[Node]:
     return graph.find_nodes(op="placeholder")
 
 
+def tensor_inputs(graph: Graph) -> list[Node]:
+    """Any other input, such as a number or None, was fixed by the export, and nothing reads it."""
+    return [node for node in placeholders(graph) if isinstance(example(node), torch.Tensor)]
+
+
 def outputs(graph: Graph) -> list[Any]:
     return torch.utils._pytree.tree_leaves(graph.output_node().args[0])
 

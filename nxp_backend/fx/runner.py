@@ -9,7 +9,7 @@ from torch.fx.node import map_arg
 
 from .constants import attribute
 from .functional import stores
-from .nodes import aten, first_input, operator_of, outputs, placeholders
+from .nodes import aten, first_input, operator_of, outputs, tensor_inputs
 
 Observer = Callable[[Node, Any], Any]
 
@@ -32,7 +32,7 @@ class Runner:
     ) -> None:
         graph = module.graph
         self._overrides = overrides or {}
-        self._inputs, self._outputs = placeholders(graph), outputs(graph)
+        self._inputs, self._outputs = tensor_inputs(graph), outputs(graph)
         self._stores = {first_input(store): store.args[1] for store in stores(module)}
         self._attributes = {node: attribute(module, node) for node in graph.find_nodes(op="get_attr")}
         self._attributes.update(constants or {})

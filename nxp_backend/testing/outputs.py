@@ -17,7 +17,7 @@ from ..errors import ModelError, ValidationError
 from ..fx.nodes import first_input, is_getitem, origin, outputs
 from ..fx.qdq import is_dequantize, is_quantize, quantization_of
 from ..fx.runner import Observer
-from ..inputs import conform
+from ..inputs import as_results, conform, is_result
 from ..samples import fitted, peek
 
 __tracebackhide__ = True
@@ -36,10 +36,10 @@ def assert_close(
         if reference.training and not isinstance(reference, torch.fx.GraphModule):
             raise ModelError("The reference is in training mode. Call `model.eval()` first.")
         reference = copy.deepcopy(reference)
-    data, structure = read_samples(compiled, samples), signature_of(compiled.lowered.quantized).structure
+    data, signature = read_samples(compiled, samples), signature_of(compiled.lowered.quantized)
     run, comparisons = RealRunner(compiled), comparisons_for(compiled)
     for sample in data:
-        args, kwargs = pytree.tree_unflatten([tensor.clone() for tensor in sample], structure)
+        args, kwargs = signature.nest(tensor.clone() for tensor in sample)
         with torch.no_grad():
             add_all(comparisons, _arrays(pytree.tree_leaves(reference(*args, **kwargs))), run(sample))
     if faults := too_far(compiled, comparisons, steps):
@@ -60,18 +60,17 @@ class RealRunner:
     def __call__(self, sample: Sample, observe: Observer | None = None) -> list[np.ndarray]:
         compiled = self._compiled
         inputs = [q.quantize(x.numpy()) if q else x for x, q in zip(sample, compiled.input_quantization)]
-        results = self._runner(conform(inputs, compiled.inputs), observe)
+        results = as_results(self._runner(conform(inputs, compiled.inputs), observe))
         return _arrays([q.dequantize(y.numpy()) if q else y for y, q in zip(results, compiled.output_quantization)])
 
 
 def _arrays(values: Sequence[Any]) -> list[np.ndarray]:
-    return [np.array(torch.as_tensor(value).numpy()) for value in values if value is not None]
+    return [np.array(tensor.numpy()) for tensor in as_results(values)]
 
 
 def _results(compiled: CompiledModel) -> dict[str, Any]:
     """The node behind each output, or the number that it always is."""
-    found = zip(compiled.output_names, outputs(compiled.lowered.quantized.graph))
-    return {name: node for name, node in found if node is not None}
+    return dict(zip(compiled.output_names, filter(is_result, outputs(compiled.lowered.quantized.graph))))
 
 
 def comparisons_for(compiled: CompiledModel) -> list[Comparison]:
