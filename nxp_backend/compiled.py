@@ -40,7 +40,8 @@ class CompiledModel:
 
     def run(self, *inputs: Any, **named: Any) -> tuple[torch.Tensor, ...]:
         """One call, with the NPU simulated. State carries over to the next call."""
-        return as_results(self._runner(conform(self._signature.flatten(inputs, named), self.inputs)))
+        results = self._runner(conform(self._signature.flatten(inputs, named), self.inputs))
+        return tuple(result.clone() for result in as_results(results))  # or one might be the program's own constant
 
     def reset(self) -> None:
         """Puts the state back to what it was in the model."""

@@ -42,7 +42,7 @@ def noting_changes(model: nn.Module) -> Iterator[list[str]]:
 
 
 def _attributes(model: nn.Module) -> dict[str, list[Any]]:
-    found = {}
+    found: dict[str, list[Any]] = {}
     for path, module in model.named_modules():
         plain = {name: pytree.tree_leaves(value) for name, value in vars(module).items() if name not in _BOOKKEEPING}
         # Assigning to a tensor's `.data` shows only in its storage.

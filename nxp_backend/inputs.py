@@ -113,7 +113,7 @@ class Signature:
     def _leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         places, named = self.nest(spec.name for spec in self.inputs)
         if not places and not kwargs and isinstance(args[0], Mapping) and named.keys() <= args[0].keys():
-            args, kwargs = (), args[0]
+            args, kwargs = [], args[0]
         given = dict(zip(named, args[len(places) :])) | dict(kwargs)
         try:
             return [pytree.key_get((args, given), path) for path, _ in pytree.tree_leaves_with_path((places, named))]

@@ -2,6 +2,8 @@
 
 ExecuTorch's stages each trace the program again, at a cost that grows with its nodes. With every partition already a
 single node they have next to nothing to do, and cannot decompose what we had matched.
+
+Its first result is a dummy, because ExecuTorch's verifier iterates over that tensor, and so fails on a scalar.
 """
 
 import json
@@ -41,7 +43,7 @@ class Call:
         # A scalar has one axis in the file.
         arrays = [np.atleast_1d(x.numpy().transpose(order)) for x, order in zip(inputs, self._input_orders)]
         results = self._simulator.run(*arrays)
-        return [
+        return [torch.zeros(1)] + [
             torch.from_numpy(y.transpose(order) if order else y.reshape(()))
             for y, order in zip(results, self._output_orders)
         ]
@@ -54,5 +56,5 @@ def _run(inputs: Sequence[Tensor], payload: Tensor, layout: str) -> list[Tensor]
 
 @torch.library.register_fake("nxp_backend::partition")
 def results_like(inputs: Sequence[Tensor], payload: Tensor, layout: str) -> list[Tensor]:
-    results = json.loads(layout)["outputs"]
+    results = [([0], [1], "float32"), *json.loads(layout)["outputs"]]
     return [torch.empty_permuted(shape, order, dtype=getattr(torch, dtype)) for order, shape, dtype in results]

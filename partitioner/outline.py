@@ -148,7 +148,7 @@ class Outline:
         call = graph.call_function(PARTITION, (arguments, None, layout))
         call.meta["val"] = stand_in(conversion.inputs[0].node.graph, results_like([], torch.empty(0), layout))
         self.calls.append(call)
-        for index, (port, like) in enumerate(zip(conversion.outputs, example(call))):
+        for index, (port, like) in enumerate(zip(conversion.outputs, example(call)[1:]), start=1):
             item = derive(call, operator.getitem, call, index, like=like)
             self._copies[port.node] = _cast(item, torch.int32, dtype_of(port.node))
 

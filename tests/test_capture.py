@@ -165,6 +165,12 @@ def test_named_tuples_and_results_that_are_not_tensors():
         assert_close([[model(*s)[1].first, torch.tensor(3)] for s in data], [runner.run(*s) for s in data])
 
 
+def test_editing_a_result_changes_no_later_one():
+    compiled, data = compile_fast(Function(lambda f, x: (f(x), torch.arange(3.0)), nn.Linear(4, 4)), ROW)
+    compiled.run(*data[0])[1].zero_()
+    assert compiled.run(*data[0])[1].tolist() == [0, 1, 2]
+
+
 def test_keep_on_cpu_takes_in_subclasses():
     class Head(nn.Linear):
         pass

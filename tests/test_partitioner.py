@@ -28,6 +28,7 @@ from .harness import (
 from .pitfalls import cases, skewed
 
 IMAGE = [(1, 4, 8, 8)]
+TOP_K = torch.ops.aten.topk
 both_routes = pytest.mark.parametrize("route", ["lower", "to_backend"])
 
 
@@ -80,18 +81,19 @@ def test_a_second_partitioner_gets_the_rest(route, layout):
 def test_a_cpu_operator_inside_a_residual_makes_no_cycle(route):
     model = Function(lambda f, g, x: (y := f(x)) + g(y.topk(8)[0]), nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1))
     data = zoo.samples(IMAGE, 8)
-    pte, partitioner = export_script(model, data, route)
+    pte, partitioner = export_script(model, data, route, quantizer=nxp_backend.NxpQuantizer(keep_on_cpu=TOP_K))
     assert len(check(model, data, pte).partitions) == 2
     (left,) = partitioner.cpu_operators
     assert (left.operator, left.source.split(":")[0]) == ("aten.topk", "harness.py")
-    assert "no converter" in left.reason
+    assert "keep_on_cpu" in left.reason
 
 
 def test_branches_that_do_not_depend_on_each_other_share_partitions():
     def body(f, g, x):
         return tuple(layer(layer(x).topk(8)[0]) for layer in (f, g))
 
-    compiled, data = compile_fast(model := Function(body, nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1)), IMAGE)
+    model = Function(body, nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1))
+    compiled, data = compile_fast(model, IMAGE, keep_on_cpu=TOP_K)
     assert len(check(model, data, compiled.pte).partitions) == 2
 
 
@@ -117,11 +119,13 @@ def test_a_float_graph_stays_on_the_cpu_with_that_reason():
     assert "quantized" in partitioner.cpu_operators[0].reason
 
 
-@pytest.mark.parametrize("rest", [lambda y: F.pad(y, (1, 2)), lambda y: y.topk(2, 1)[0]], ids=["pad", "topk"])
-def test_to_backend_refuses_to_leave_a_cpu_kernel_that_would_give_wrong_values(rest):
+@pytest.mark.parametrize(
+    ("rest", "operator"), [(lambda y: F.pad(y, (1, 2)), torch.ops.aten.pad), (lambda y: y.topk(2, 1)[0], TOP_K)]
+)
+def test_to_backend_refuses_to_leave_a_cpu_kernel_that_would_give_wrong_values(rest, operator):
     model = Function(lambda f, x: rest(f(x)), nn.Conv2d(4, 4, 1))
     data = [channels_last(sample) for sample in zoo.samples(IMAGE, 8)]
-    quantizer = nxp_backend.NxpQuantizer(keep_on_cpu=torch.ops.aten.pad)
+    quantizer = nxp_backend.NxpQuantizer(keep_on_cpu=operator)
     with pytest.raises(nxp_backend.ModelError, match="to_edge_transform_and_lower"):
         export_script(model, data, "to_backend", quantizer=quantizer)
     check(model, data, export_script(model, data, "lower", quantizer=quantizer)[0])
@@ -141,6 +145,11 @@ def test_a_partitioner_can_be_used_again_after_an_error():
     with pytest.raises(nxp_backend.ModelError, match="dynamic"):
         to_edge_transform_and_lower({"good": good, "bad": bad}, partitioner=[partitioner])
     assert read(to_edge(good).to_backend(partitioner).to_executorch().buffer).methods["forward"].partitions
+
+
+def test_a_partitions_first_result_may_be_a_scalar():
+    model, data = Function(lambda x: (x.relu().mean(), x.tanh())), zoo.samples([(2, 5)], 4)
+    assert not check(model, data, export_script(model, data)[0]).cpu_operators
 
 
 def test_several_methods():

@@ -1,6 +1,7 @@
 """Faults known from other converters, by every route into a `.pte`."""
 
 import pytest
+import torch
 
 import nxp_backend
 from benchmarks.zoo import samples
@@ -15,10 +16,16 @@ LAYOUTS += [(name, channels_last) for name, (_, shapes) in CASES.items() if len(
 every_case = pytest.mark.parametrize(("name", "layout"), LAYOUTS, ids=lambda value: getattr(value, "__name__", value))
 
 
+def kept_on_cpu(name):
+    """These cases need an operator on the CPU, and their sorts are small enough for the NPU."""
+    return torch.ops.aten.sort if name.startswith("cpu_operator") else ()
+
+
 @every_case
 def test_compile(name, layout):
     model, shapes = CASES[name]
-    compiled, data = compile_fast(model, shapes, layout=layout)
+    compiled, data = compile_fast(model, shapes, layout=layout, keep_on_cpu=kept_on_cpu(name))
+    assert not kept_on_cpu(name) or "aten.sort" in [left.operator for left in compiled.lowered.cpu_operators]
     assert len(compiled.partitions) >= (name != "clone_is_the_whole_model")
     got = [compiled.run(*sample) for sample in data]
     assert_close(float_results(model, data), got)
@@ -34,5 +41,6 @@ def test_export_script(name, layout, route):
     data = [layout(sample) for sample in samples(shapes, 8)]
     if route == "to_backend" and name.startswith("cpu_operator"):
         pytest.skip("ExecuTorch has no kernel for sort, and this route lets a partitioner replace nothing")
-    loaded = nxp_backend.load(export_script(model, data, route)[0])
+    quantizer = nxp_backend.NxpQuantizer(keep_on_cpu=kept_on_cpu(name))
+    loaded = nxp_backend.load(export_script(model, data, route, quantizer=quantizer)[0])
     assert_close(float_results(model, data), [loaded.run(*sample) for sample in data])

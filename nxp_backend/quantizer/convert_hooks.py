@@ -7,9 +7,9 @@ import torch
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import PlaceholderObserver
 
-from ..fx.constants import attribute
+from ..fx.constants import Constants, attribute
 from ..fx.functional import stores
-from ..fx.nodes import first_input, remember
+from ..fx.nodes import aten, derive, example, first_input, remember
 from .junctions import ERASURE, erases, junctions
 from .ranges import Range, hull
 
@@ -43,6 +43,11 @@ def keep_initial_state(module: GraphModule) -> None:
     if states:
         initial = {str(state.target): attribute(module, state).clone() for state in states}
         on_convert(module, "_initial_state", partial(_restore, initial))
+    # After that, `convert_pt2e` folds constants, and in doing so would run a store whose value is one.
+    constants = Constants(module)
+    for store in [store for store in stores(module) if store.args[1] in constants]:
+        with module.graph.inserting_before(store):
+            store.update_arg(1, derive(store, aten.copy.default, *store.args[:2], like=example(first_input(store))))
 
 
 def _restore(initial: dict[str, torch.Tensor], module: GraphModule) -> None:

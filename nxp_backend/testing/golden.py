@@ -84,7 +84,9 @@ class _Checksums:
         if node in self._calls:
             conversion, evaluator = self._calls[node]
             given = zip(arguments(node)["inputs"], conversion.inputs)
-            trace = evaluator.trace(*(self._inputs[source].numpy().transpose(port.order) for source, port in given))
+            trace = evaluator.trace(
+                *(np.atleast_1d(self._inputs[x].numpy().transpose(port.order)) for x, port in given)
+            )
             for tensor in conversion.graph.inputs:
                 self._add(Origin(f"the quantized input {tensor.name}"), trace[tensor])
             for operator in conversion.graph.nodes:
