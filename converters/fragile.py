@@ -24,11 +24,11 @@ _WITH_POLES = {
     aten.rsqrt,
     aten.tan,
 }
-_EXTREMES = {aten.amax, aten.amin, aten.max, aten.min}
+_EXTREMES = {aten.amax, aten.amin, aten.max, aten.min, aten.maximum, aten.minimum}
 _SOFTMAXES = {aten.softmax, aten._softmax}
 # The share of its range by which rounding the input may move a result, at the worst point.
 _LARGEST_SHIFT = 1 / 8
-_FEWEST_STEPS = 2
+_FEWEST_SOFTMAX_STEPS, _FEWEST_PICKED_STEPS = 2, 8
 _COARSEST_LOGIT_STEP = 1
 
 
@@ -39,18 +39,19 @@ def fragile(module: GraphModule, constants: Constants, ranges: Mapping[Node, Ran
         family = getattr(operator_of(node), "overloadpacket", None)
         if node in constants or node not in ranges or not converter_of(node) or first_input(node) not in ranges:
             continue
-        if family in _SOFTMAXES and (peak := ranges[node][1]) < _FEWEST_STEPS * UNIT_INTERVAL.scale:
+        if family in _SOFTMAXES and (peak := ranges[node][1]) < _FEWEST_SOFTMAX_STEPS * UNIT_INTERVAL.scale:
             reason = f"a softmax's results were at most {peak:.2g} in calibration, and int8 gives them steps of 1/256"
             reasons |= dict.fromkeys([node, *node.users], reason)
         elif family in _SOFTMAXES and (step := _step(ranges[first_input(node)])) > _COARSEST_LOGIT_STEP:
             reason = f"int8 would give a softmax's inputs steps of {step:.3g}, as when a mask was added to them"
             reasons |= dict.fromkeys([*_back_through_moves(first_input(node)), node], reason)
-        elif family in _EXTREMES and _is_lost_in_input(node, ranges):
-            reasons[node] = "its results are under two of its input's steps in size, and it has to keep that scale"
         elif family in _WITH_POLES and not float_reason(node) and _is_steep(node, constants, ranges):
             span = ranges[first_input(node)]
             reason = f"{operator_name(node)} is too steep for int8 somewhere between {span[0]:.3g} and {span[1]:.3g}"
             reasons |= dict.fromkeys([*_makers_of_small_values(node, ranges), node, *node.users], reason)
+    for result in filter(ranges.__contains__, module.graph.output_node().all_input_nodes):
+        reason = "it picks values that are only a few of its input's steps in size"
+        reasons |= dict.fromkeys(_lost_selection(result, ranges), reason)
     return {node: reason for node, reason in reasons.items() if node.op == "call_function" and node not in constants}
 
 
@@ -63,8 +64,18 @@ def _back_through_moves(node: Node) -> list[Node]:
     return [*(_back_through_moves(first_input(node)) if only_moves else ()), node]
 
 
-def _is_lost_in_input(node: Node, ranges: Mapping[Node, Range]) -> bool:
-    return 0 < max(map(abs, ranges[node])) < _FEWEST_STEPS * _step(ranges[first_input(node)])
+def _lost_selection(result: Node, ranges: Mapping[Node, Range]) -> list[Node]:
+    """The operators that only pick `result` from the model's inputs, if it is tiny beside those."""
+    found, pending = {result: None}, [result]
+    while pending:
+        node = pending.pop()
+        if node.op == "call_function" and not (converter_of(node) and rule_of(node).shares_scale):
+            return []
+        pending += [source for source in node.all_input_nodes if source in ranges and source not in found]
+        found |= dict.fromkeys(pending)
+    compares = any(getattr(operator_of(node), "overloadpacket", None) in _EXTREMES for node in found)
+    step = max(_step(ranges[node]) for node in found)
+    return list(found) if compares and 0 < max(map(abs, ranges[result])) < _FEWEST_PICKED_STEPS * step else []
 
 
 def _is_steep(node: Node, constants: Constants, ranges: Mapping[Node, Range]) -> bool:

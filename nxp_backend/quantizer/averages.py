@@ -7,7 +7,7 @@ from torch.fx import Node
 from ..converters.driver import converter_of, refusal, rule_of
 from ..converters.registry import Kind
 from ..fx.constants import Constants
-from ..fx.nodes import first_input, float_reason
+from ..fx.nodes import first_input, float_reason, is_float
 from ..ir import Quantization
 from ..targets import Target
 from .encodings import covering
@@ -27,9 +27,16 @@ def drowned_averages(target: Target, constants: Constants, ranges: Mapping[Node,
         and not float_reason(node)
         and averages(node)
         and _is_returned(node)
-        and covering(*ranges[node]).scale * _WIDEST_RATIO < covering(*ranges[first_input(node)]).scale
+        and covering(*ranges[node]).scale * _WIDEST_RATIO < covering(*ranges[_scale_source(node)]).scale
         and not refusal(node, target, constants, wanted=Quantization.of(1 / 1024))
     }
+
+
+def _scale_source(node: Node) -> Node:
+    """As far back as the scale is shared, for a 3-D average is two in a row."""
+    while converter_of(node) and rule_of(node).shares_scale and is_float(first_input(node)):
+        node = first_input(node)
+    return node
 
 
 def _is_returned(node: Node) -> bool:
