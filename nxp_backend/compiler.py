@@ -14,6 +14,7 @@ from .quantizer.post_training import RUINED_DB, Options, quantize_module
 from .targets import DEFAULT_TARGET, get_target
 
 
+@torch.autocast("cpu", enabled=False)
 def compile(
     model: torch.nn.Module | ExportedProgram,
     calibration: Iterable[Any],

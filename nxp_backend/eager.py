@@ -3,7 +3,8 @@
 import copy
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from .samples import Samples
 
 _COMPARED_CALLS = 4
 _BOOKKEEPING = frozenset(vars(nn.Module()))
+_NOT_HELPERS = (torch.Tensor, type, nn.Module, ModuleType)
 
 
 def in_float32(model: nn.Module) -> nn.Module:
@@ -26,7 +28,10 @@ def in_float32(model: nn.Module) -> nn.Module:
 
 @contextmanager
 def noting_changes(model: nn.Module) -> Iterator[list[str]]:
-    """Gives the attributes that a call in this block changed. `torch.export` undoes such changes, and drops them."""
+    """Gives the attributes that a call in this block changed, which `torch.export` drops from its graph.
+
+    It also undoes the changes to a module's plain attributes. This undoes the others.
+    """
     before: dict[str, list[Any]] = {}
     changed: list[str] = []
 
@@ -36,19 +41,39 @@ def noting_changes(model: nn.Module) -> Iterator[list[str]]:
             if len(then) != len(now) or any(old is not new for old, new in zip(then, now)):
                 changed.append(name)
 
-    with model.register_forward_pre_hook(lambda *_: before.update(_attributes(model))):  # noqa: SIM117
-        with model.register_forward_hook(compare):
-            yield changed
+    holders = [held for module in model.modules() for held in (module._buffers, *_helpers(module).values())]
+    with ExitStack() as stack:
+        for holder in holders:
+            stack.callback(_put_back, holder, dict(holder))
+        stack.enter_context(model.register_forward_pre_hook(lambda *_: before.update(_attributes(model))))
+        stack.enter_context(model.register_forward_hook(compare))
+        yield changed
+
+
+def _put_back(holder: dict[str, Any], entries: dict[str, Any]) -> None:
+    for name in holder.keys() - entries.keys():
+        del holder[name]
+    holder.update(entries)
+
+
+def _helpers(module: nn.Module) -> dict[str, dict[str, Any]]:
+    """The attributes of each ordinary object that the module holds, such as a cache."""
+    return {
+        name: vars(value)
+        for name, value in vars(module).items()
+        if name not in _BOOKKEEPING and hasattr(value, "__dict__") and not isinstance(value, _NOT_HELPERS)
+    }
 
 
 def _attributes(model: nn.Module) -> dict[str, list[Any]]:
     found: dict[str, list[Any]] = {}
     for path, module in model.named_modules():
-        plain = {name: pytree.tree_leaves(value) for name, value in vars(module).items() if name not in _BOOKKEEPING}
+        values = {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
+        values |= {f"{name}.{key}": value for name, held in _helpers(module).items() for key, value in held.items()}
         # Assigning to a tensor's `.data` shows only in its storage.
         tensors = module._parameters | module._buffers
-        stored = {name: [t.untyped_storage()] for name, t in tensors.items() if t is not None and not t.is_sparse}
-        found |= {f"{path}.{name}".lstrip("."): leaves for name, leaves in (plain | stored).items()}
+        values |= {name: t if t is None or t.is_sparse else t.untyped_storage() for name, t in tensors.items()}
+        found |= {f"{path}.{name}".lstrip("."): pytree.tree_leaves(value) for name, value in values.items()}
     return found
 
 

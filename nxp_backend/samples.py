@@ -2,7 +2,7 @@
 
 import itertools
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,18 +24,14 @@ def is_batched(data: Any) -> bool:
 
 def peek(data: Iterable[Any], purpose: str) -> tuple[Any, Iterator[Any]]:
     """The first item, and all the items, even if `data` can be read only once."""
-    if not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
+    if isinstance(data, str | bytes | Mapping) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise DataError(
             f"The {purpose} data must be an iterable of tensors or input tuples, not {type(data).__name__}."
         )
     items = iter([data] if isinstance(data, torch.Tensor | np.ndarray) else data)
     for first in items:
         return first, itertools.chain([first], items)
-    raise _empty(purpose)
-
-
-def _empty(purpose: str) -> DataError:
-    return DataError(f"The {purpose} data is empty. Give at least one sample, and better a few dozen typical ones.")
+    raise DataError(f"The {purpose} data is empty. Give at least one sample, and better a few dozen typical ones.")
 
 
 def as_arguments(item: Any) -> tuple[Any, ...]:
@@ -59,7 +55,7 @@ def fitted(items: Iterable[Any], signature: Signature, purpose: str) -> Iterator
         except DataError as error:
             raise DataError(f"In item {number} of the {purpose} data: {error}") from None
     if not count:
-        raise _empty(purpose)
+        raise DataError(f"The {purpose} data is empty, or each of its batches is smaller than the model's.")
 
 
 def _split(tensors: Sequence[torch.Tensor], specs: Sequence[TensorSpec]) -> Iterable[Sequence[torch.Tensor]]:

@@ -2,6 +2,7 @@
 
 import copy
 from collections import namedtuple
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,16 @@ import nxp_backend
 from benchmarks.zoo import samples
 from nxp_backend import DataError, ModelError, testing
 
-from .harness import Function, assert_close, assert_equal, assert_whole, compile_fast, export_script, float_results
+from .harness import (
+    Function,
+    assert_close,
+    assert_equal,
+    assert_whole,
+    channels_last,
+    compile_fast,
+    export_script,
+    float_results,
+)
 
 ROW = [(1, 4)]
 Pair = namedtuple("Pair", "first second")
@@ -29,6 +39,8 @@ class Stateful(nn.Module):
         self.register_buffer("a", torch.randn(1, 4))
         self.register_buffer("b", torch.randn(1, 4))
         self.plain, self.lazy, self.calls, self.queue = torch.randn(1, 4), None, 0, [torch.randn(1, 4)]
+        self.frozen, self.cache = nn.Parameter(torch.randn(1, 4), requires_grad=False), SimpleNamespace(total=0)
+        self.register_buffer("unset", None)
         self.eval()
 
     def forward(self, x):
@@ -63,8 +75,19 @@ def back_to_a_constant(m, y):
     return y
 
 
-@pytest.mark.parametrize("step", [swap, delay_line, one_value_twice, back_to_a_constant])
-def test_buffers_may_be_stored_from_one_another(step):
+def broadcast(m, y):
+    m.a.copy_(y.mean())
+    return y
+
+
+def in_a_parameter(m, y):
+    result = y + m.frozen
+    m.frozen.copy_(result / 2)
+    return result
+
+
+@pytest.mark.parametrize("step", [swap, delay_line, one_value_twice, back_to_a_constant, broadcast, in_a_parameter])
+def test_state_may_be_stored_from_anything(step):
     model = Stateful(step)
     compiled, data = compile_fast(model, ROW)
     for runner in (*both_runners(compiled), nxp_backend.load(export_script(model, data)[0])):
@@ -101,9 +124,27 @@ def through_data(m, y):
     return y
 
 
+def in_another_object(m, y):
+    m.cache.total = m.cache.total + y
+    return m.cache.total
+
+
+def in_an_unset_buffer(m, y):
+    m.unset = y if m.unset is None else m.unset + y
+    return m.unset
+
+
 @pytest.mark.parametrize(
     ("step", "name"),
-    [(reassigned, "plain"), (made_on_first_use, "lazy"), (counted, "calls"), (queued, "queue"), (through_data, "a")],
+    [
+        (reassigned, "plain"),
+        (made_on_first_use, "lazy"),
+        (counted, "calls"),
+        (queued, "queue"),
+        (through_data, "a"),
+        (in_another_object, "cache.total"),
+        (in_an_unset_buffer, "unset"),
+    ],
 )
 def test_state_that_an_export_would_drop_is_refused(step, name):
     model = Stateful(step)
@@ -111,7 +152,7 @@ def test_state_that_an_export_would_drop_is_refused(step, name):
     with pytest.raises(ModelError, match=f"changes {name} when .*register_buffer"):
         compile_fast(model, ROW, count=1)
     assert_equal(before, (model.plain, model.queue, model.a))
-    assert (model.lazy, model.calls, model._forward_hooks) == (None, 0, {})
+    assert (model.lazy, model.unset, model.calls, model.cache.total, model._forward_hooks) == (None, None, 0, 0, {})
 
 
 def test_attributes_that_no_later_call_depends_on_may_change():
@@ -169,6 +210,26 @@ def test_editing_a_result_changes_no_later_one():
     compiled, data = compile_fast(Function(lambda f, x: (f(x), torch.arange(3.0)), nn.Linear(4, 4)), ROW)
     compiled.run(*data[0])[1].zero_()
     assert compiled.run(*data[0])[1].tolist() == [0, 1, 2]
+
+
+def test_the_callers_autocast_does_not_reach_the_model():
+    with torch.autocast("cpu"):
+        assert compile_fast(nn.Linear(4, 4), ROW)[0].partitions
+
+
+def test_reading_the_memory_of_a_channels_last_tensor_is_refused():
+    model = Function(lambda f, x: f(x).as_strided((4, 2), (1, 4)), nn.Conv2d(4, 4, 1))
+    with pytest.raises(ModelError, match=r"as_strided.*contiguous"):
+        compile_fast(model, [(1, 4, 3, 3)], layout=channels_last)
+
+
+@pytest.mark.parametrize(
+    ("calibration", "message"),
+    [("images/", "iterable .* not str"), ([torch.ones(1, 4, dtype=torch.uint8)], r"aten\.linear.* dtype")],
+)
+def test_data_that_the_model_cannot_take_is_named(calibration, message):
+    with pytest.raises(DataError, match=message):
+        nxp_backend.compile(nn.Linear(4, 4).eval(), calibration)
 
 
 def test_keep_on_cpu_takes_in_subclasses():

@@ -13,6 +13,7 @@ from ..errors import ModelError
 from ..inputs import TensorSpec
 from .aliasing import Aliases, written
 from .constants import attribute, remove_dead_nodes
+from .copies import copied_input
 from .nodes import (
     VIEWS,
     arguments,
@@ -22,6 +23,7 @@ from .nodes import (
     example,
     first_input,
     operator_of,
+    origin,
     pin_origin,
     placeholders,
     retarget,
@@ -66,7 +68,9 @@ def functionalized(module: GraphModule) -> GraphModule:
         store.replace_all_uses_with(_stored_value(store))
     for node in [node for node in module.graph.nodes if node.target in VIEWS]:
         retarget(node, aten.reshape.default)
+    _state_in_buffers(module)
     store_from_copies(module)
+    _require_plain_strides(module)
     return module
 
 
@@ -76,7 +80,7 @@ def stores(module: GraphModule) -> list[Node]:
 
 
 def store_from_copies(module: GraphModule) -> None:
-    """Gives each store a value of its own, so that their order does not matter.
+    """Gives each store a value of its own, with the state's shape and dtype, so that their order does not matter.
 
     ExecuTorch also skips a store whose value is a buffer, and loses one of two stores that have the same value.
     """
@@ -84,11 +88,31 @@ def store_from_copies(module: GraphModule) -> None:
         return
     aliases, stored = Aliases(module.graph), set()
     for store in all_stores:
-        value = _stored_value(store)
-        if value in stored or aliases.outlives_the_call(value):
-            with module.graph.inserting_before(all_stores[0]):
+        state, value = first_input(store), _stored_value(store)
+        with module.graph.inserting_before(all_stores[0]):
+            if not _is_like(value, state):
+                store.update_arg(1, derive(store, aten.copy.default, state, value, like=example(state)))
+            elif value in stored or aliases.outlives_the_call(value):
                 store.update_arg(1, derive(store, aten.clone.default, value, like=example(value)))
         stored.add(value)
+
+
+def _state_in_buffers(module: GraphModule) -> None:
+    """ExecuTorch and PT2E take a parameter for a constant, even one that is written."""
+    for state in map(first_input, stores(module)):
+        if state.op == "get_attr" and isinstance(tensor := attribute(module, state), torch.nn.Parameter):
+            path, _, name = str(state.target).rpartition(".")
+            delattr(module.get_submodule(path), name)
+            module.get_submodule(path).register_buffer(name, tensor.detach())
+
+
+def _require_plain_strides(module: GraphModule) -> None:
+    for node in module.graph.find_nodes(op="call_function", target=aten.as_strided.default):
+        if not copied_input(node) and not example(first_input(node)).is_contiguous():
+            raise ModelError(
+                f"{origin(node)} reads the memory of a tensor that is not contiguous, which will be laid out "
+                "differently on the board. Call `.contiguous()` on it first, or use `unfold`."
+            )
 
 
 def _stored_value(store: Node) -> Node:
@@ -154,7 +178,11 @@ def _is_whole_store(node: Node, root: Node, aliases: Aliases) -> bool:
     value = node.args[1]
     if not isinstance(value, Node) or aliases.outlives_the_call(value) or aliases.is_written_after(value, node):
         return False
-    return (example(value).shape, dtype_of(value)) == (example(root).shape, dtype_of(root))
+    return _is_like(value, root)
+
+
+def _is_like(value: Node, state: Node) -> bool:
+    return (example(value).shape, dtype_of(value)) == (example(state).shape, dtype_of(state))
 
 
 def _pure_twin(node: Node) -> OpOverload | None:

@@ -7,9 +7,10 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from ..errors import DataError, first_line
 from .constants import attribute
 from .functional import stores
-from .nodes import aten, first_input, operator_of, outputs, tensor_inputs
+from .nodes import aten, first_input, operator_of, origin, outputs, tensor_inputs
 
 Observer = Callable[[Node, Any], Any]
 
@@ -61,7 +62,10 @@ class Runner:
             if override := self._overrides.get(node):
                 result = override(*map_arg(node.args, values.__getitem__))
             else:
-                result = call(node, values.__getitem__)
+                try:
+                    result = call(node, values.__getitem__)
+                except (RuntimeError, IndexError) as error:
+                    raise DataError(f"PyTorch cannot run {origin(node)} on this data: {first_line(error)}") from error
             values[node] = observe(node, result) if observe else result
             for expired in self._expired[node]:
                 del values[expired]
