@@ -34,7 +34,7 @@ def drowned_averages(target: Target, constants: Constants, ranges: Mapping[Node,
 
 def _scale_source(node: Node) -> Node:
     """As far back as the scale is shared, for a 3-D average is two in a row."""
-    while converter_of(node) and rule_of(node).shares_scale and is_float(first_input(node)):
+    while converter_of(node) and rule_of(node).shares_scale and not float_reason(node) and is_float(first_input(node)):
         node = first_input(node)
     return node
 
