@@ -25,8 +25,8 @@ _MOST_ONES = 16384
 
 def reduced_axes(rank: int, dims: Dims) -> list[int]:
     """All of them, unless `dims` names some. The overloads without that argument have a dtype in its place."""
-    dims = [dims] if isinstance(dims, int) else dims if dims and isinstance(dims, Sequence) else range(rank)
-    return sorted(dim % rank for dim in dims) if rank else []
+    named = [dims] if isinstance(dims, int) else dims if isinstance(dims, Sequence) else []
+    return sorted(dim % rank for dim in named or range(rank)) if rank else []
 
 
 def _reduce(b: Lowering, op: Op, x: Value, axes: Sequence[int], **options: Any) -> Value:
