@@ -198,7 +198,9 @@ def resize(r, x):
     mode = r.pick("nearest", "nearest", "nearest-exact", ["linear", "bilinear", "trilinear"][n - 1], "bicubic")
     size = r.pick({"scale_factor": r.pick(2.0, 2.0, 4.0, 1.5, 0.5)}, {"size": r.each(n, 1, 3, 4, 7)})
     smooth = {} if "nearest" in mode else {"align_corners": r.flag(), "antialias": n == 2 and r.random() < 0.2}
-    return call(F.interpolate, **size, mode=mode, **smooth)
+    resized = call(F.interpolate, **size, mode=mode, **smooth)
+    # PyTorch's antialiasing kernel repeats the first row when the result is one column wide.
+    return None if smooth.get("antialias") and resized(x).shape[-1] == 1 else resized
 
 
 def movement(r, x):

@@ -17,6 +17,10 @@ def test_random_model(seed):
 
 
 FINDINGS = {
+    "a_rewrite_leaves_a_constant": (
+        lambda x: x + x.select_scatter(torch.fill(x[0], 0.5), 0, 0).relu(),
+        [(1, 8)],
+    ),
     "one_window_with_padding_before_it": (lambda f, x: f(x), [(1, 5, 2)], nn.Conv1d(5, 5, 2, 4, 1, groups=5)),
     "rounding_leaves_the_domain": (lambda x: torch.acosh(x.abs() + 1), [(3, 64)]),
     "clone_inside_a_pointwise_function": (

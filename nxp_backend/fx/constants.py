@@ -46,6 +46,12 @@ class Constants:
             self._values[node] = operator_of(node)(*args, **kwargs)
         return self._values[node]
 
+    def admit(self, node: Node) -> bool:
+        """Whether the node is constant, now that a rewrite may have made its inputs so."""
+        if self._follows_from_constants(node):
+            self._nodes.add(node)
+        return node in self
+
     def add(self, value: torch.Tensor) -> Node:
         """A new constant, at the graph's insertion point."""
         number = len(self.module._buffers)

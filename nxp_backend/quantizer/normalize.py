@@ -42,10 +42,11 @@ def normalize(module: GraphModule, target: Target, keep: KeepOnCpu) -> GraphModu
     fold_norms_into_layers_after(module, constants, keep)
     remove_dead_nodes(module)
     for node in list(module.graph.nodes):
-        if node.op != "call_function" or node in constants or is_getitem(node) or node.target is aten.copy_.default:
+        if node.op != "call_function" or constants.admit(node) or is_getitem(node) or node.target is aten.copy_.default:
             continue
         if reason := keep.reason(node) or float_reason(node) or _settle(node, target, constants, depth=0):
             remember(node, nxp_reason=reason)
+    constants.fold()
     clean_up(module)
     merge_reciprocal_roots(module, keep)
     fold_into_layer_before(module, constants, keep)
@@ -73,7 +74,9 @@ def _settle(node: Node, target: Target, constants: Constants, depth: int) -> str
 def _expand(node: Node, decompose: Callable[..., Any], target: Target, constants: Constants, depth: int) -> None:
     expansion = Expansion(node, decompose, constants)
     for part in expansion.operators():
-        if not float_reason(part) and (reason := _settle(part, target, constants, depth + 1)):
+        if constants.admit(part) or float_reason(part):
+            continue
+        if reason := _settle(part, target, constants, depth + 1):
             expansion.undo()
             raise UnsupportedError(reason)
     expansion.commit()
