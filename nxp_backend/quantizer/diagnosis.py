@@ -32,9 +32,12 @@ class Noise:
     error: float = 0
 
     def add(self, expected: torch.Tensor, got: torch.Tensor) -> None:
-        finite = expected.isfinite()
-        self.signal += float(expected.where(finite, 0).double().square().sum())
-        self.error += float((got - expected).where(finite, 0).double().square().nan_to_num(math.inf).sum())
+        if not expected.sum().isfinite():
+            expected, got = (each[expected.isfinite()] for each in (expected, got))
+        self.signal += float(torch.linalg.vector_norm(expected, dtype=torch.float64)) ** 2
+        self.error += (
+            float(torch.linalg.vector_norm(got - expected, dtype=torch.float64).nan_to_num(math.inf, math.inf)) ** 2
+        )
 
     @property
     def decibels(self) -> float:

@@ -46,7 +46,8 @@ def equalized(recipe: Recipe, target: Target, data: Subset, fit: Subset) -> Reci
     model = NoiseModel(scheme, constants, layers, channels, insured)
     best = model.best_gains()
     encodings = {s: s.fixed or covering(*span, s.symmetric) for s, span in model.ranges(best).items()}
-    best = aligned(recipe.module, model, best, encodings, fit)
+    if model.activation_noise(best).sum() > 2 * _MOST_INSURANCE:  # tuning uses up room, which a quiet model needs more
+        best = aligned(recipe.module, model, best, encodings, fit)
     gains = {node: best[numbers].float() for node, numbers in channels.numbers.items() if (numbers != PINNED).any()}
     weights = dict(recipe.weights)
     for layer in layers:

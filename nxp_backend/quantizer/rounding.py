@@ -108,7 +108,9 @@ def _round(steps: torch.Tensor, moments: torch.Tensor) -> torch.Tensor:
     group = torch.arange(len(order))[:, None]
     last_first = order.flip(1)
     # It fails only if the moments overflowed, and then the held-back samples reject the result.
-    factor = torch.linalg.cholesky_ex(moments[group[..., None], last_first[..., None], last_first[:, None]]).L.flip(1, 2)
+    factor = torch.linalg.cholesky_ex(moments[group[..., None], last_first[..., None], last_first[:, None]]).L.flip(
+        1, 2
+    )
     feedback = factor / factor.diagonal(dim1=1, dim2=2)[:, None]  # [from, to], upper triangular
     exact = steps.mT[group, order].contiguous()
     errors = torch.zeros_like(exact)
