@@ -160,7 +160,7 @@ class _Tracer:
             self.gates.append(node)
         return fits
 
-    def _widened(self, source: Any, node: Node) -> torch.Tensor | None:
+    def _widened(self, source: Any, node: Node) -> Any:
         numbers = self.numbers.get(source)
         return None if numbers is None else numbers[(None,) * (example(node).dim() - numbers.dim())]
 
@@ -176,9 +176,10 @@ class _Tracer:
         factors = sorted((n for n in node.all_input_nodes if n in self.numbers), key=lambda n: -example(n).numel())
         if node.args[0] is node.args[1]:
             return None
-        for other in factors[1:]:
-            self.pin(other)
-        numbers, other = self._widened(factors[0], node), node.args[node.args[0] is factors[0]]
+        for lesser in factors[1:]:
+            self.pin(lesser)
+        numbers = self._widened(factors[0], node)
+        other = next((n for n in node.all_input_nodes if n is not factors[0]), factors[0])
         if (
             other in self.scheme.operands
             and _is_per_channel(numbers, node)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -68,7 +69,7 @@ def defer_junctions(module: GraphModule) -> list[Node]:
 
 
 def _settle_junctions(module: GraphModule) -> None:
-    def observers(nodes: list[Node]) -> list[torch.nn.Module]:
+    def observers(nodes: list[Node]) -> list[Any]:
         return [module.get_submodule(str(node.target)) for node in nodes if node.op == "call_module"]
 
     found = [node for node in module.graph.nodes if JUNCTION in node.meta and observers([*node.users])]
@@ -87,7 +88,7 @@ def _settle_junctions(module: GraphModule) -> None:
                     observer.min_val.fill_(low), observer.max_val.fill_(high)
 
 
-def _seen_by(observer: torch.nn.Module) -> Range:
+def _seen_by(observer: Any) -> Range:
     observer = getattr(observer, "activation_post_process", observer)
     if hasattr(observer, "min_val"):
         return float(observer.min_val), float(observer.max_val)

@@ -100,6 +100,9 @@ def measure_layers(recipe: Recipe, samples: Sequence[Sample]) -> list[LayerFidel
             tallies[_layer_of(node, recipe)].noises[node].add(values[node], value)
         return value
 
+    def with_rounded_weights(node: Node) -> Any:
+        return weights[node] if node in weights else values[node] if node in values else constants[node]
+
     for sample in track(samples, "Diagnosing"):
         values, gradients = next(probed)
         runner(sample, compare)
@@ -109,7 +112,7 @@ def measure_layers(recipe: Recipe, samples: Sequence[Sample]) -> list[LayerFidel
             tally.values += value.numel()
             tally.clipped += _clipped(recipe, tensor, value)
         for node in filter(weights_of, scheme.operators):
-            changed = call(node, lambda n, v=values: weights[n] if n in weights else v[n] if n in v else constants[n])
+            changed = call(node, with_rounded_weights)
             errors = [changed - values[node], *([changed + shifts[node] - values[node]] if node in shifts else [])]
             # A shift of the bias makes up for the weights, but also for the layers before.
             tallies[origin(node)].weight_loss += min(_loss(error, gradients[node]) for error in errors)

@@ -50,10 +50,11 @@ def emit(recipe: Recipe) -> GraphModule:
         if gate in recipe.split_gates:
             _split_gate(gate, twins[gate], recipe, constants)
     for product, factors in recipe.rescaled_factors.items():
-        twin, position = twins[product], product.args.index(factors.operand)
+        twin = twins[product]
+        operand = next(n for n in twin.all_input_nodes if example(n).shape == example(factors.operand).shape)
         encoding = wide(factors.encoding) if recipe.encoding(factors.operand).bits == 16 else factors.encoding
-        scaled = _scale_channels(twin.args[position], twin, factors.ratios, 0, constants)
-        twin.update_arg(position, round_trip(scaled, encoding))
+        scaled = _scale_channels(operand, twin, factors.ratios, 0, constants)
+        twin.replace_input_with(operand, round_trip(scaled, encoding))
     remove_dead_nodes(module)
     if any(encoding.bits == 16 for encoding in recipe.encodings.values()):
         _match_widths(module)

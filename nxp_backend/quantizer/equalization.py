@@ -31,7 +31,7 @@ _INSURANCE, _MOST_INSURANCE = 0.6, 0.004
 _MOST_WIDENING = 3.0
 
 
-def equalized(recipe: Recipe, target: Target, data: Subset, fit: Subset) -> Recipe:
+def equalized(recipe: Recipe, fit: Subset, target: Target, data: Subset) -> Recipe:
     constants, layers = recipe.constants, recipe.layers
     channels = trace_channels(recipe.scheme, layers)
     measured = profile(recipe, channels, data, fit)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from ..fx.runner import Runner
 from ..progress import track
@@ -16,28 +17,28 @@ from .recipe import Recipe
 from .rounding import compensated
 from .subsets import Subset
 
+Step = Callable[[Recipe, Subset], Recipe]
 FEWEST_SAMPLES = 6
 _MOST_FITTED, _MOST_HELD_BACK = 128, 16
 # Room for unseen data costs a little on data like the calibration's, and is worth that much.
 _ROOM_DB = 1.0
 
 
-def refined(
-    recipe: Recipe, target: Target, calibration: Subset, widen: Callable[[Recipe, Subset], Recipe] | None
-) -> tuple[Recipe, Subset]:
+def refined(recipe: Recipe, target: Target, calibration: Subset, widen: Step | None) -> tuple[Recipe, Subset]:
     """The best recipe, and the samples that it was judged on."""
     fit, held_back = calibration.split(min(max(len(calibration) // 5, 2), _MOST_HELD_BACK))
     fit = fit.spread(_MOST_FITTED)
     recipe = replace(recipe, layers=find_layers(recipe.scheme, recipe.constants))
-    steps = (
-        (lambda best: equalized(best, target, calibration, fit), _ROOM_DB),
-        (lambda best: compensated(best, fit), 0),
-        *[(lambda best: widen(best, fit), math.inf)] * bool(widen),
-        (lambda best: corrected(best, fit), 0),
-    )
+    # Each with how many decibels it may cost.
+    steps: list[tuple[Step, float]] = [
+        (partial(equalized, target=target, data=calibration), _ROOM_DB),
+        (compensated, 0.0),
+        *([(widen, math.inf)] if widen else []),
+        (corrected, 0.0),
+    ]
     score = _decibels(recipe, held_back)
     for step, allowance in steps:
-        candidate = step(recipe)
+        candidate = step(recipe, fit)
         if (reached := _decibels(candidate, held_back)) + allowance > score:
             recipe, score = candidate, reached
     return recipe, held_back

@@ -150,7 +150,7 @@ class _Planner:
             self.weights[self.constants.own_copy(weights[0], node)] = weights[1]
         operands = self._operands(node, chosen)
         if rule.bound_by and self.target.demands(rule.bound_by, ZERO_POINTS_OF_ZERO):
-            operands = [self._free(n, node) if self._fixed(n) and self._fixed(n).zero_point else n for n in operands]
+            operands = [self._free(n, node) if getattr(self._fixed(n), "zero_point", 0) else n for n in operands]
             self.symmetric += operands
         results = [] if is_getitem(node) else [user for user in node.users if is_getitem(user)] or [node]
         results = [result for result in results if is_float(result) and not _is_fused(result, chosen)]

@@ -102,7 +102,7 @@ class Training:
         for step in reader.all_input_nodes:
             user = reader
             while step.target is _dropout:
-                step, user = step.args[1], step
+                step, user = step.all_input_nodes[1], step
             if step is source:
                 found.append((source, user))
         return found

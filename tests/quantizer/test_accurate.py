@@ -10,11 +10,12 @@ from torch import nn
 import nxp_backend
 from benchmarks.zoo import samples
 from nxp_backend.fx.runner import Runner
-from nxp_backend.quantizer import refinement
+from nxp_backend.quantizer import equalization, refinement
 from nxp_backend.quantizer.biases import corrected
 from nxp_backend.quantizer.encodings import nearest
 from nxp_backend.quantizer.layers import find_layers
 from nxp_backend.quantizer.rounding import compensated
+from nxp_backend.targets import get_target
 
 from ..harness import Function, assert_close, assert_equals_micro, assert_whole, compile_fast, float_results, operators
 from .models import IMAGE, decibels, excited, separable, skew
@@ -151,6 +152,31 @@ def test_linear_weights_get_a_scale_for_each_channel_only_where_that_pays():
     assert scales(model) == [16, 1]
 
 
+def test_tensors_that_add_little_noise_get_room_for_louder_data():
+    model, louder = SKEWED["relu"], [(x * 1.25,) for (x,) in samples(IMAGE, 16)]
+    fast, compiled = compile_fast(model, IMAGE, 16, min_sqnr_db=None)[0], compiled_for(model)
+    clipped = [sum(layer.clipped for layer in each.diagnose(louder).layers[1:]) for each in (fast, compiled)]
+    assert clipped[1] < clipped[0] / 4
+
+
+def test_a_channel_that_rests_at_one_value_gets_a_step_there(monkeypatch):
+    torch.manual_seed(0)
+    first, last = nn.Conv2d(1, 8, 1), nn.Conv2d(8, 8, 1)
+    model = Function(lambda first, last, x: last(first(x).relu()).mean((2, 3)).mul(40).sin(), first, last)
+    nn.init.uniform_(first.bias, 0.02, 0.1), nn.init.ones_(first.weight)
+    data = [(x * (x > 2.5),) for (x,) in samples([(1, 1, 20, 20)], 12)]  # flat, but for a few spikes
+    recipe, calibration = plain_recipe(model, data)
+    tensor = recipe.layers[1].source
+
+    def miss():
+        tuned = equalization.equalized(recipe, calibration, get_target("imx93"), calibration)
+        return (tuned.rounded(tensor, rest := first.bias.detach().view(1, -1, 1, 1)) - rest).norm()
+
+    with_tuning = miss()
+    monkeypatch.setattr(equalization, "aligned", lambda module, model, gains, *_: gains)
+    assert with_tuning < miss() / 2
+
+
 def test_weights_that_are_used_many_times_are_still_stored_once():
     torch.manual_seed(0)
     model = Function(lambda layer, x: layer(layer(layer(x).relu()).relu()), nn.Linear(64, 64))
@@ -158,7 +184,7 @@ def test_weights_that_are_used_many_times_are_still_stored_once():
 
 
 def plain_recipe(model, data):
-    quantized = nxp_backend.compile(model.eval(), data, effort="fast")._quantized
+    quantized = nxp_backend.compile(model.eval(), data, effort="fast", min_sqnr_db=None)._quantized
     recipe = quantized.recipe
     return replace(recipe, layers=find_layers(recipe.scheme, recipe.constants)), quantized.calibration
 
