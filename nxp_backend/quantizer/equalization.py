@@ -29,6 +29,7 @@ _BYTES_PER_AVERAGED_VALUE = 10  # a weight of 1, and a convolution's cycles in p
 # The noise spent on room for unseen data: this share of the rest, but no more than clipping would be likely to add.
 _INSURANCE, _MOST_INSURANCE = 0.6, 0.004
 _MOST_WIDENING = 3.0
+_FEW_PLACES = 14 * 14
 
 
 def equalized(recipe: Recipe, fit: Subset, target: Target, data: Subset) -> Recipe:
@@ -46,7 +47,7 @@ def equalized(recipe: Recipe, fit: Subset, target: Target, data: Subset) -> Reci
     model = NoiseModel(scheme, constants, layers, channels, insured)
     best = model.best_gains()
     encodings = {s: s.fixed or covering(*span, s.symmetric) for s, span in model.ranges(best).items()}
-    if model.activation_noise(best).sum() > 2 * _MOST_INSURANCE:  # tuning uses up room, which a quiet model needs more
+    if market.total > _MOST_INSURANCE:  # tuning uses up room, which a quiet model needs more
         best = aligned(recipe.module, model, best, encodings, fit)
     gains = {node: best[numbers].float() for node, numbers in channels.numbers.items() if (numbers != PINNED).any()}
     weights = dict(recipe.weights)
@@ -72,20 +73,23 @@ def equalized(recipe: Recipe, fit: Subset, target: Target, data: Subset) -> Reci
 
 def _insured(model: NoiseModel, gains: torch.Tensor) -> Profile:
     """Unseen data can reach far beyond any estimate, so tensors that add little noise buy room with a little more."""
-    noise = model.activation_noise(gains)
-    share = min(_INSURANCE * float(noise.sum()), _MOST_INSURANCE) / len(noise)
-    factors = (1 + share / noise).nan_to_num(1).sqrt().clamp(max=_MOST_WIDENING).tolist()
-    profile, reach, by_gain = model.profile, {}, torch.zeros(model.channels.count)
+    noise, profile, channels = model.activation_noise(gains), model.profile, model.channels
+    budget = min(_INSURANCE * float(noise.sum()), _MOST_INSURANCE) / len(noise)
+    reach, by_gain = {}, torch.zeros(channels.count)
     for node, each in profile.sensitivity.items():
-        by_gain.index_add_(0, model.channels.of(node), each)
-    for scale, factor in zip(model.scales, factors):
-        for node in filter(profile.reach.__contains__, scale.tensors):
-            sides, sensitivity = profile.reach[node], by_gain[model.channels.of(node)]
+        by_gain.index_add_(0, channels.of(node), each)
+    for scale, own_noise in zip(model.scales, noise):
+        tensors = [node for node in scale.tensors if node in profile.reach]
+        # A large image has shown most of what its channels can do, and its rounding errors add up where it is flat.
+        places = max(example(node).shape[2:].numel() for node in tensors)
+        share = budget * min(1, _FEW_PLACES / places)
+        factor = (1 + share / own_noise).nan_to_num(1).sqrt().clamp(max=_MOST_WIDENING).item()
+        for node in tensors:
+            sides, sensitivity = profile.reach[node], by_gain[channels.of(node)]
             # Any channel may yet do what the widest did, and goes as far towards that as its share pays for.
             affordable = 255 * (12 * share / len(sensitivity) / sensitivity).sqrt()
             widest = sides.amax(1, keepdim=True)
-            spare = (affordable * widest / widest.sum()).nan_to_num(0).float()
-            sides = sides.hypot(spare).minimum(widest)
+            sides = sides.hypot((affordable * widest / widest.sum()).nan_to_num(0)).minimum(widest)
             # Zero is no boundary to a layer's own result, so even its short side grows with the whole span.
             growing = sides.maximum(sides.mean(0)) if weights_of(node) else sides
             reach[node] = (sides + (factor - 1) * growing).minimum(profile.most[node])
@@ -110,7 +114,7 @@ class _Market:
             tied = self.gains.index_put((numbers,), self.gains[others])
             before, after = self.model.activation_noise(tied), self.model.activation_noise(self.gains)
             touched, cost = before != after, example(worked_on).numel() / self.activation_bytes
-            if not self._pays(float(before[touched].sum()), float(after[touched].sum()), cost):
+            if not self._pays(float(before[touched].sum()), float(after[touched].sum()), cost, is_made=True):
                 self.gains = tied
                 yield numbers, others
 
@@ -128,7 +132,8 @@ class _Market:
         before, after = (self.model.weight_noise(layer, self.gains, each) for each in (False, True))
         return self._pays(before, after, _BYTES_PER_SCALE * example(layer.bias).numel() / self.activation_bytes)
 
-    def _pays(self, before: float, after: float, cost: float) -> bool:
+    def _pays(self, before: float, after: float, cost: float, is_made: bool = False) -> bool:
+        """`is_made` if the model's total already has the change in it."""
         saved = before - after
-        is_audible = self.total + saved > _NEGLIGIBLE_NOISE
-        return is_audible and saved > _LEAST_CUT * before and saved > self.total * max(_LEAST_SHARE, cost)
+        left = self.total if is_made else self.total - saved
+        return left + saved > _NEGLIGIBLE_NOISE and saved > max(_LEAST_CUT * before, left * max(_LEAST_SHARE, cost))

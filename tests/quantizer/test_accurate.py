@@ -172,6 +172,7 @@ def test_a_channel_that_rests_at_one_value_gets_a_step_there(monkeypatch):
         tuned = equalization.equalized(recipe, calibration, get_target("imx93"), calibration)
         return (tuned.rounded(tensor, rest := first.bias.detach().view(1, -1, 1, 1)) - rest).norm()
 
+    monkeypatch.setattr(equalization, "_MOST_INSURANCE", 0)
     with_tuning = miss()
     monkeypatch.setattr(equalization, "aligned", lambda module, model, gains, *_: gains)
     assert with_tuning < miss() / 2
