@@ -23,10 +23,10 @@ def skew(before, *after, decades=2):
     return factors
 
 
-def separable(activation):
+def separable(activation, decades=2):
     torch.manual_seed(0)
     expand, depthwise = nn.Conv2d(3, 16, 1), nn.Conv2d(16, 16, 3, groups=16)
-    skew(expand, depthwise)
+    skew(expand, depthwise, decades=decades)
     return nn.Sequential(expand, activation, depthwise, nn.ReLU(), nn.Conv2d(16, 4, 1, bias=False)).eval()
 
 
@@ -35,8 +35,8 @@ def excited():
     torch.manual_seed(0)
     first, gate, last = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 1), nn.Conv2d(8, 4, 1, bias=False)
     with torch.no_grad():
-        gate.weight.zero_(), gate.bias.copy_(torch.tensor([3 / 256, 255 / 256]).repeat(4).logit())
-        last.weight[:, ::2] *= 85
+        gate.weight.zero_(), gate.bias.copy_(torch.tensor([12 / 256, 255 / 256]).repeat(4).logit())
+        last.weight[:, ::2] *= 21
 
     def body(first, gate, last, x):
         x = first(x).relu()

@@ -57,8 +57,8 @@ def stack(first, last, activation=nn.ReLU):
 
 
 def saturating():
-    """Half the channels sit at ReLU6's bound much of the time, and the others are tiny."""
-    model = separable(nn.ReLU6())
+    """The largest channels sit at ReLU6's bound much of the time, and the others are tiny."""
+    model = separable(nn.ReLU6(), decades=3)
     with torch.no_grad():
         model[0].weight.mul_(12), model[2].weight.div_(12)
     return model
@@ -162,7 +162,7 @@ def test_tensors_that_add_little_noise_get_room_for_louder_data():
 def test_a_channel_that_rests_at_one_value_gets_a_step_there(monkeypatch):
     torch.manual_seed(0)
     first, last = nn.Conv2d(1, 8, 1), nn.Conv2d(8, 8, 1)
-    model = Function(lambda first, last, x: last(first(x).relu()).mean((2, 3)).mul(40).sin(), first, last)
+    model = nn.Sequential(first, nn.ReLU(), last)
     nn.init.uniform_(first.bias, 0.02, 0.1), nn.init.ones_(first.weight)
     data = [(x * (x > 2.5),) for (x,) in samples([(1, 1, 20, 20)], 12)]  # flat, but for a few spikes
     recipe, calibration = plain_recipe(model, data)
