@@ -110,7 +110,12 @@ def _scripted(compiled, data, memory, route):
         return to_edge_transform_and_lower(program, partitioner=[partitioner]).to_executorch().buffer
     if compiled.report.cpu_operators:
         return compiled.pte  # this route cannot respell what ExecuTorch's own kernels get wrong or lack
-    return to_edge(program).to_backend(partitioner).to_executorch().buffer
+    try:
+        return to_edge(program).to_backend(partitioner).to_executorch().buffer
+    except nxp_backend.ModelError as error:
+        if "to_edge_transform_and_lower" not in str(error):
+            raise
+        return _scripted(compiled, data, memory, "lower")  # as that refusal advises
 
 
 def main(first, end):

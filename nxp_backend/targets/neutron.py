@@ -82,7 +82,9 @@ def _operators(macs_per_pipe: int) -> dict[Op, Support]:
         Op.SLICE: Support((_STEP,)),
         Op.TRANSPOSE_CONV: Support((*weights, at_most("a stride", 2, largest_stride), stride_within_kernel)),
         Op.FULLY_CONNECTED: Support((_input_rank(2),)),
-        Op.BATCH_MATMUL: Support((_input_rank(3), ZERO_POINTS_OF_ZERO)),
+        Op.BATCH_MATMUL: Support(
+            (_input_rank(3), ZERO_POINTS_OF_ZERO), unproven=lambda node: len(set(node["adjoint"])) > 1
+        ),
         Op.AVERAGE_POOL_2D: Support((_STRIDE, at_most("a kernel", 4096, lambda node: max(node["kernel"])))),
         Op.MAX_POOL_2D: Support((_STRIDE, padded_stride)),
         Op.SOFTMAX: Support(softmax),

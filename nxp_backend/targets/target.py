@@ -1,6 +1,6 @@
 """What a chip can run, and the sentence that says why it cannot run something."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
@@ -26,6 +26,7 @@ class Support:
     limits: tuple[Limit, ...] = ()
     evidence: Evidence = Evidence.DOCUMENTED
     int16: Evidence | None = None  # None where it takes only int8
+    unproven: Callable[[Node], bool] = lambda node: False  # uses that the evidence does not cover
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Target:
     def evidence(self, node: Node) -> Evidence:
         """What says that this chip runs a node that it does not refuse."""
         support = self.operators[node.op]
+        if support.unproven(node):
+            return Evidence.ASSUMED
         return support.int16 if support.int16 and is_int16(node) else support.evidence
 
     def demands(self, op: Op, limit: Limit) -> bool:
