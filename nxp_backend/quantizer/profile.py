@@ -25,6 +25,7 @@ _MOST_HEADROOM = 1.25
 # A channel that never fired in calibration is still taken to fire this often, and this far across its input's spread.
 _LEAST_ACTIVITY = 0.02
 _LEAST_REACH = 0.1
+_ENOUGH_VALUES = 32  # with fewer, a channel is taken to be more like the widest one
 _PROBED_SAMPLES = 32
 
 
@@ -123,6 +124,8 @@ class _Extremes:
         """The more values each extreme was taken from, and the more samples, the less is left to surprise."""
         mean = self.sum / self.count
         deviation = (self.squares / self.count - mean**2).clamp(min=0).sqrt()
-        deviations = (1.25 + 2 * (size / mean.shape[1]) ** -0.25) * (1 + 4 / self.count)
+        places, widest = size / mean.shape[1], self.largest.amax(1, keepdim=True)
+        deviations = (1.25 + 2 * places**-0.25) * (1 + 4 / self.count)
         likely = (mean + deviations * deviation).maximum(_LEAST_REACH * self.largest.sum(0))
-        return likely.minimum(_MOST_HEADROOM * self.largest.amax(1, keepdim=True)).maximum(self.largest)
+        likely = likely.maximum(widest * max(1 - self.count * places / _ENOUGH_VALUES, 0))
+        return likely.minimum(_MOST_HEADROOM * widest).maximum(self.largest)

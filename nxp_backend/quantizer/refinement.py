@@ -20,8 +20,9 @@ from .subsets import Subset
 Step = Callable[[Recipe, Subset], Recipe]
 FEWEST_SAMPLES = 6
 _MOST_FITTED, _MOST_HELD_BACK = 128, 16
-# Room for unseen data costs a little on data like the calibration's, and is worth that much.
-_ROOM_DB = 1.0
+# Room for unseen data costs a little on data like the calibration's, and is worth that much. But the fewer the samples,
+# the less a channel's range can be trusted, and with a handful equalization has to win clearly.
+_ROOM_DB, _DOUBT_DB = 1.5, 6.0
 
 
 def refined(recipe: Recipe, target: Target, calibration: Subset, widen: Step | None) -> tuple[Recipe, Subset]:
@@ -31,7 +32,7 @@ def refined(recipe: Recipe, target: Target, calibration: Subset, widen: Step | N
     recipe = replace(recipe, layers=find_layers(recipe.scheme, recipe.constants))
     # Each with how many decibels it may cost.
     steps: list[tuple[Step, float]] = [
-        (partial(equalized, target=target, data=calibration), _ROOM_DB),
+        (partial(equalized, target=target, data=calibration), _ROOM_DB - _DOUBT_DB / len(held_back)),
         (compensated, 0.0),
         *([(widen, math.inf)] if widen else []),
         (corrected, 0.0),

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from executorch.exir import to_edge_transform_and_lower
 from torch import nn
 
 import nxp_backend
@@ -17,7 +18,16 @@ from nxp_backend.quantizer.layers import find_layers
 from nxp_backend.quantizer.rounding import compensated
 from nxp_backend.targets import get_target
 
-from ..harness import Function, assert_close, assert_equals_micro, assert_whole, compile_fast, float_results, operators
+from ..harness import (
+    Function,
+    assert_close,
+    assert_equal,
+    assert_equals_micro,
+    assert_whole,
+    compile_fast,
+    float_results,
+    operators,
+)
 from .models import IMAGE, decibels, excited, separable, skew
 
 
@@ -279,3 +289,13 @@ def test_the_same_data_gives_the_same_bytes_in_any_grad_mode():
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             assert compiled_for(SKEWED["silu"]).partitions[0].tflite == first
+
+
+@pytest.mark.parametrize(("name", "activations"), [("excited", "int8"), ("hardswish", "mixed")])
+def test_an_export_script_gets_the_same_from_one_call(name, activations):
+    model, data = SKEWED[name], samples(IMAGE, 16)
+    quantized = nxp_backend.quantize(model, data, "imx93", activations=activations)
+    partitioner = nxp_backend.NxpPartitioner(target="imx93")
+    edge = to_edge_transform_and_lower(torch.export.export(quantized, data[0]), partitioner=[partitioner])
+    loaded = nxp_backend.load(edge.to_executorch().buffer)
+    assert_equal(compiled_for(model, target="imx93", activations=activations).run(*data[0]), loaded.run(*data[0]))
