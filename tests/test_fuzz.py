@@ -1,5 +1,10 @@
 """A slice of the differential fuzzer, and a model for each fault that it has found."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +14,8 @@ import nxp_backend
 from benchmarks.fuzz_models import check
 
 from .harness import Function, assert_close, assert_equals_micro, assert_whole, compile_fast, float_results
+
+ROOT = Path(__file__).parent.parent
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -40,3 +47,19 @@ def test_finding(name):
     assert_equals_micro(compiled)
     loaded = nxp_backend.load(compiled.pte)
     assert_close(float_results(model, data), [loaded.run(*sample) for sample in data])
+
+
+def test_the_same_inputs_give_the_same_bytes_in_any_process():
+    script = """
+import hashlib, nxp_backend
+from benchmarks.fuzz_models import draw
+for seed in range(6):
+    model, data, options, memory, _ = draw(seed)
+    print(hashlib.sha256(nxp_backend.compile(model, data, **options, **memory).pte).hexdigest())
+"""
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=os.environ | {"PYTHONHASHSEED": seed})
+        for seed in "12"
+    )
+    assert len(first.split()) == 6
+    assert first == second

@@ -258,6 +258,11 @@ def test_evidence():
     (requantize,), (mean,) = case(Op.QUANTIZE, (4,), out=CENTRED).nodes, reduce(Op.MEAN, IMAGE, 1).nodes
     assert [target.evidence(requantize) for target in (RT700, MCX, IMX93)] == ["assumed", "assumed", "observed"]
     assert (RT700.evidence(mean), MCX.evidence(mean)) == (Evidence.DOCUMENTED, Evidence.ASSUMED)
+    b = Builder()
+    x = b.input((1, 4, 4), CENTRED)
+    for adjoint in [(False, False), (False, True)]:
+        b.emit(Op.BATCH_MATMUL, x, x, adjoint=adjoint)
+    assert [RT700.evidence(node) for node in b.nodes] == ["documented", "assumed"]
 
 
 def test_an_unknown_target_is_named_with_the_known_ones():
