@@ -93,8 +93,9 @@ def _reach(recipe: Recipe, tensors: list[Node], channels: Channels, data: Subset
     for node, seen in extremes.items():
         if node.op == "placeholder":  # an input often has hard limits, as pixels do
             likely = limit = seen.largest
-        else:
-            likely, limit = seen.extrapolated(example(node).numel()), torch.full((2, 1), torch.inf)
+        else:  # a tensor that kept to one side of zero, such as a variance, may have to
+            is_open = (seen.largest.amax(1, keepdim=True) > 0) | (node in clamps)
+            likely, limit = seen.extrapolated(example(node).numel()), torch.where(is_open, torch.inf, 0)
         bounds = [clamp_bounds(node), recipe.bounds[node]] if node in clamps else [recipe.bounds[node]]
         reach[node], most[node] = _within(likely, bounds), _within(limit, bounds)
     return reach, most

@@ -188,6 +188,14 @@ def test_a_channel_that_rests_at_one_value_gets_a_step_there(monkeypatch):
     assert with_tuning < miss() / 2
 
 
+def test_room_never_takes_a_variance_below_zero(monkeypatch):
+    monkeypatch.setattr(refinement, "_ROOM_DB", torch.inf)
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(10, 32), nn.LayerNorm(32), nn.Linear(32, 4)).eval()
+    (root,) = (node for node in compiled_for(model).partitions[0].plan.graph.nodes if node.op == "RSQRT")
+    assert root.inputs[0].q.zero_point == -128
+
+
 def test_weights_that_are_used_many_times_are_still_stored_once():
     torch.manual_seed(0)
     model = Function(lambda layer, x: layer(layer(layer(x).relu()).relu()), nn.Linear(64, 64))
