@@ -9,7 +9,7 @@ import pytest
 from benchmarks.judge import IMX93 as VELA_OPTIONS
 from benchmarks.random_graphs import FIXED_SCALES, SCALES, LayerBuilder, random_inputs
 from nxp_backend.errors import OptionError
-from nxp_backend.ir import Op, Padding, Quantization, Window
+from nxp_backend.ir import Builder, Op, Padding, Quantization, Window
 from nxp_backend.targets import TARGETS, Evidence, get_target, micro_refusal
 from nxp_backend.tflite import write
 from tests.micro import run_micro
