@@ -16,7 +16,7 @@ import traceback
 import warnings
 
 import torch
-from executorch.exir import to_edge, to_edge_transform_and_lower
+from executorch.exir import EdgeCompileConfig, to_edge, to_edge_transform_and_lower
 
 import nxp_backend
 from nxp_backend.capture import capture
@@ -28,6 +28,9 @@ from tests.harness import assert_equal, assert_equals_micro, channels_last, floa
 from tests.micro import run_litert, run_micro
 
 from .random_models import Choices, RandomModel
+
+# By default `to_edge` refuses operators outside core ATen, such as `erfc`, before any partitioner sees them.
+_ANY_OPERATOR = EdgeCompileConfig(_check_ir_validity=False)
 
 
 def decibels(expected, got):
@@ -111,7 +114,7 @@ def _scripted(compiled, data, memory, route):
     if compiled.report.cpu_operators:
         return compiled.pte  # this route cannot respell what ExecuTorch's own kernels get wrong or lack
     try:
-        return to_edge(program).to_backend(partitioner).to_executorch().buffer
+        return to_edge(program, compile_config=_ANY_OPERATOR).to_backend(partitioner).to_executorch().buffer
     except nxp_backend.ModelError as error:
         if "to_edge_transform_and_lower" not in str(error):
             raise

@@ -1,4 +1,4 @@
-"""How time and peak memory grow with operators and with weights, each size in a process of its own.
+"""How compile time and peak memory grow with operators and with weights, each size in a process of its own.
 
 usage: python -m benchmarks.scale
 """
@@ -35,44 +35,32 @@ def heavy(megabytes):
     return nn.Sequential(*(nn.Conv2d(1000, 1000, 1) for _ in range(megabytes))), (1, 1000, 4, 4)
 
 
-def cost(work):
-    """The result, the seconds, and the megabytes by which the process grew at its peak."""
+def kilobytes(field):
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
 
-    def kilobytes(field):
-        return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
 
-    Path("/proc/self/clear_refs").write_text("5")
-    before, start = kilobytes("VmRSS"), time.perf_counter()
-    result = work()
-    return result, time.perf_counter() - start, (kilobytes("VmHWM") - before) / 1000
+def compile_and_save(model, shape):
+    data = [torch.randn(shape).contiguous(memory_format=torch.channels_last) for _ in range(8)]
+    return nxp_backend.compile(model.eval(), data, "imx93", effort="fast", min_sqnr_db=None).pte
 
 
 def measure(build, size):
-    def compiled(model, shape):
-        data = [torch.randn(shape).contiguous(memory_format=torch.channels_last) for _ in range(8)]
-        result = nxp_backend.compile(model.eval(), data, "imx93", effort="fast", min_sqnr_db=None)
-        assert result.pte
-        return result.partitions[0].tflite
-
-    def simulated(tflite):
-        simulator = nxp_backend.Simulator(tflite)
-        arrays = [torch.zeros(t.shape, dtype=torch.int8).numpy() for t in simulator.graph.inputs]
-        for _ in range(100):
-            simulator.run(*arrays)
-
-    simulated(compiled(*deep(5)))
-    model = build(size)
-    tflite, *compiling = cost(lambda: compiled(*model))
-    return *compiling, *cost(lambda: simulated(tflite))[1:]
+    """The seconds, and the megabytes by which the process grew at its peak."""
+    compile_and_save(*deep(5))
+    model, shape = build(size)
+    Path("/proc/self/clear_refs").write_text("5")
+    before, start = kilobytes("VmRSS"), time.perf_counter()
+    compile_and_save(model, shape)
+    return time.perf_counter() - start, (kilobytes("VmHWM") - before) / 1000
 
 
 def main():
-    print("| Model | Compile and save, s | Peak, MB | Load and 100 runs, s | Peak, MB |\n|---|--:|--:|--:|--:|")
+    print("| Model | Compile and save, s | Peak, MB |\n|---|--:|--:|")
     for build, unit, sizes in [(deep, "operators", (200, 600, 2000)), (heavy, "MB of weights", (4, 12, 40))]:
         for size in sizes:
             with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 figures = pool.submit(measure, build, size).result()
-            print("| {:,} {} | {:.1f} | {:.0f} | {:.2f} | {:.0f} |".format(size, unit, *figures), flush=True)
+            print("| {:,} {} | {:.1f} | {:.0f} |".format(size, unit, *figures), flush=True)
 
 
 if __name__ == "__main__":
