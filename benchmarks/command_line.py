@@ -1,4 +1,4 @@
-"""Times each command in a new process, with empty and with filled caches.
+"""Times each command, and a host test, in a new process, with empty and with filled caches.
 
 usage: python -m benchmarks.command_line [MODEL...]
 """
@@ -15,15 +15,27 @@ import torch
 
 from . import zoo
 
-COMMANDS = (
-    "--help",
-    "compile model.pt2 data.npz --target imx93 --channels-last --effort fast --report report.html",
-    "inspect model.pte",
-    "run model.pte data.npz --limit 1",
-    "validate model.pt2 data.npz --pte model.pte",
-    "deploy model.pte --runtime tflite-micro",
-    "deploy model.pte",
-)
+COMMANDS = {
+    "`--help`": "nxp_backend --help",
+    "`compile`": "nxp_backend compile model.pt2 data.npz -t imx93 --channels-last --effort fast --report report.html",
+    "`inspect`": "nxp_backend inspect model.pte",
+    "`run`": "nxp_backend run model.pte data.npz --limit 1",
+    "`validate --pte`": "nxp_backend validate model.pt2 data.npz --pte model.pte",
+    "`deploy`, Micro": "nxp_backend deploy model.pte --runtime tflite-micro",
+    "`deploy`, ExecuTorch": "nxp_backend deploy model.pte",
+    "pytest": "pytest test_model.py",
+}
+HOST_TEST = """
+import numpy, torch
+from nxp_backend.testing import assert_fully_delegated
+pytest_plugins = ["nxp_backend.testing"]
+
+def test_model(nxp_compile):
+    samples = list(zip(*numpy.load("data.npz").values()))
+    compiled = nxp_compile(torch.export.load("model.pt2"), samples, effort="fast")
+    assert_fully_delegated(compiled)
+    compiled.validate(samples[:2])
+"""
 
 
 def cpu_seconds(arguments: list[str], folder: Path, cache: Path) -> float:
@@ -36,6 +48,7 @@ def cpu_seconds(arguments: list[str], folder: Path, cache: Path) -> float:
 
 
 def main(names: list[str]) -> None:
+    print(f"| Model | {' | '.join(COMMANDS)} |\n|---|{'--:|' * len(COMMANDS)}")
     for name in names:
         model, shapes = zoo.load(name)
         samples = zoo.samples(shapes, 8)
@@ -43,13 +56,13 @@ def main(names: list[str]) -> None:
             folder = Path(scratch)
             torch.export.save(torch.export.export(model, samples[0]), folder / "model.pt2")
             np.savez(folder / "data.npz", *(torch.stack(column).numpy() for column in zip(*samples)))
-            floor = cpu_seconds(["-c", "import executorch.exir"], folder, folder)
-            print(f"{name}, in CPU seconds; importing executorch.exir alone takes {floor:.1f}\n  cold   warm")
-            for index, command in enumerate(COMMANDS):
-                arguments = ["-m", "nxp_backend", *command.split()]
-                cold, warm = (cpu_seconds(arguments, folder, folder / f"cache{index}") for _ in range(2))
-                print(f"{cold:6.2f} {warm:6.2f}  {command}", flush=True)
+            (folder / "test_model.py").write_text(HOST_TEST)
+            cells = []
+            for index, command in enumerate(COMMANDS.values()):
+                cold, warm = (cpu_seconds(["-m", *command.split()], folder, folder / f"cache{index}") for _ in range(2))
+                cells.append(f"{cold:.2g} / {warm:.2g}")
+            print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["resnet8", "mobilenet_v2"])
+    main(sys.argv[1:] or list(zoo.MODELS))
