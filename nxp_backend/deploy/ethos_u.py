@@ -41,7 +41,7 @@ class VelaResult:
 
 def run_vela(partition: Partition) -> VelaResult:
     if not find_spec("ethosu"):
-        raise ToolError("Files for the i.MX 93's NPU need Arm's Vela compiler: pip install 'nxp-backend[vela]'.")
+        raise ToolError("Files for the i.MX 93's NPU need Arm's Vela compiler: pip install 'ethos-u-vela<6'.")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "model.tflite").write_bytes(without_plans(partition.payload))
