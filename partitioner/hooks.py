@@ -19,7 +19,7 @@ from ..targets import DEFAULT_TARGET, Target, get_target
 from .delegate_op import PARTITION
 from .lowered import lower
 from .options import KeepOnCpu, MemoryGoal
-from .payload import build
+from .payload import build, with_inputs_merged
 from .selection import CpuOperator
 from .tagging import convert_tagged, select_in_place
 
@@ -89,14 +89,13 @@ class NxpBackend(BackendDetails):
 
     @staticmethod
     def preprocess(edge_program: ExportedProgram, compile_specs: list[CompileSpec]) -> PreprocessResult:
-        if calls := _calls(edge_program):
-            payload = Constants(edge_program.graph_module, edge_program)[arguments(calls[0])["payload"]]
-            return PreprocessResult(payload.numpy().tobytes())
         specs = {spec.key: bytes(spec.value).decode() for spec in compile_specs}
-        target, goal = (
-            get_target(specs.get("target", DEFAULT_TARGET)),
-            MemoryGoal(**json.loads(specs.get("memory", "{}"))),
-        )
+        target = get_target(specs.get("target", DEFAULT_TARGET))
+        if calls := _calls(edge_program):
+            given = arguments(calls[0])
+            payload = Constants(edge_program.graph_module, edge_program)[given["payload"]].numpy().tobytes()
+            return PreprocessResult(with_inputs_merged(payload, given["inputs"], target))
+        goal = MemoryGoal(**json.loads(specs.get("memory", "{}")))
         conversion = convert_tagged(edge_program, target)
         # The rest of the program is out of sight here, but each port exists once as integers and once as floats.
         sides = [

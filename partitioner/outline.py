@@ -127,7 +127,7 @@ class Outline:
         copy = graph.node_copy(node, self._contiguous_copy)
         if node.target is aten.copy_.default:
             copy.update_arg(0, self._copies[first_input(node)])
-        elif copy.kwargs.get("memory_format") in _REORDERING and any(user.op != "output" for user in node.users):
+        elif copy.kwargs.get("memory_format") in _REORDERING and not _reorders_an_output(node):
             copy.update_kwarg("memory_format", torch.contiguous_format)
         self._copies[node] = copy
 
@@ -160,6 +160,11 @@ def _cast(node: Node, source: torch.dtype, destination: torch.dtype | None) -> N
     return derive(
         node, aten._to_copy.default, node, dtype=destination, like=stand_in(node.graph, example(node), destination)
     )
+
+
+def _reorders_an_output(node: Node) -> bool:
+    """With one channel or one pixel both orders are the same bytes, and ExecuTorch's kernel fails if told otherwise."""
+    return all(user.op == "output" for user in node.users) and _is_reordered(example(node))
 
 
 def _is_static_tensor(value: object) -> bool:

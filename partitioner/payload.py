@@ -1,7 +1,7 @@
 """From a partition's IR to the TFLite file that the delegate carries."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .. import memory, passes, tflite
 from ..errors import BudgetError
@@ -51,6 +51,18 @@ def build(
         Partition(tflite.write(plan.graph, plan.offline, plan.strided), plan, conversion)
         for plan, conversion in zip(plans, conversions)
     ]
+
+
+def with_inputs_merged(payload: bytes, sources: Sequence[object], target: Target) -> bytes:
+    """ExecuTorch merges CPU operators that compute the same, and then passes the delegate their result only once."""
+    if len(set(sources)) == len(sources):
+        return payload
+    graph = tflite.read(payload).graph
+    first = dict(reversed(list(zip(sources, graph.inputs, strict=True))))
+    kept = {tensor: first[source] for source, tensor in zip(sources, graph.inputs)}
+    nodes = tuple(replace(node, inputs=tuple(kept.get(t, t) for t in node.inputs)) for node in graph.nodes)
+    plan = memory.plan(Graph(tuple(dict.fromkeys(kept.values())), nodes, graph.outputs), target)
+    return tflite.write(plan.graph, plan.offline, plan.strided)
 
 
 def _named(graph: Graph, conversion: Conversion) -> Graph:

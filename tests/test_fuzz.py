@@ -12,8 +12,17 @@ from torch import nn
 
 import nxp_backend
 from benchmarks.fuzz_models import check
+from benchmarks.zoo import samples
 
-from .harness import Function, assert_close, assert_equals_micro, assert_whole, compile_fast, float_results
+from .harness import (
+    Function,
+    assert_close,
+    assert_equals_micro,
+    assert_whole,
+    compile_fast,
+    export_script,
+    float_results,
+)
 
 ROOT = Path(__file__).parent.parent
 
@@ -63,3 +72,22 @@ for seed in range(6):
     )
     assert len(first.split()) == 6
     assert first == second
+
+
+def test_a_flatten_of_nothing_does_not_send_its_inputs_other_readers_to_the_cpu():
+    model = Function(lambda f, x: f(x.flatten(1)) + x, nn.Linear(4, 4))
+    pte, partitioner = export_script(model, data := samples([(2, 4)], 8))
+    assert partitioner.cpu_operators == []
+    assert_close(float_results(model, data), [nxp_backend.load(pte).run(*sample) for sample in data])
+
+
+def test_equal_cpu_operators_may_feed_one_partition():
+    model = Function(lambda f, g, x, y: f(x.atan2(y)) + g(x.atan2(y)) * y, nn.Linear(4, 4), nn.Linear(4, 4))
+    compiled, data = compile_fast(model, [(2, 4), (2, 4)])
+    assert len(compiled.partitions[0].plan.graph.inputs) == 3
+    assert_close(float_results(model, data), [nxp_backend.load(compiled.pte).run(*sample) for sample in data])
+
+
+def test_one_channel_is_cloned_to_channels_last_on_the_cpu():
+    compiled, ((x,),) = compile_fast(Function(lambda x: x.clone(memory_format=torch.channels_last)), [(1, 1, 3, 2)], 1)
+    assert torch.equal(nxp_backend.load(compiled.pte).run(x)[0], x)

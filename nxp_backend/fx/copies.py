@@ -31,6 +31,8 @@ def copied_input(node: Node) -> Node | None:
         return first_input(dropout) if idle and node.args[1] == 0 else None
     if operator_of(node) in (aten.as_strided.default, aten.as_strided_copy.default):
         return first_input(node) if _restrides_only_single_axes(node) else None
+    if _flattens_nothing(node):
+        return first_input(node)
     if not isinstance(operator_of(node), OpOverload) or operator_name(node) not in _ALIASES | _COPIES:
         return None
     return first_input(node) if dtype_of(first_input(node)) == dtype_of(node) and not is_active_dropout(node) else None
@@ -46,4 +48,11 @@ def _restrides_only_single_axes(node: Node) -> bool:
 
 def is_alias(node: Node) -> bool:
     """Whether such a node returns its input itself, so that removing it cannot join what was apart."""
-    return operator_name(node) in _ALIASES
+    return operator_name(node) in _ALIASES or _flattens_nothing(node)
+
+
+def _flattens_nothing(node: Node) -> bool:
+    """Such a node returns its input itself, so an export hands all that input's later readers to it."""
+    if operator_of(node) is not aten.flatten.using_ints or example(node) is None or not example(node).dim():
+        return False
+    return example(node).dim() == getattr(example(first_input(node)), "ndim", None)
