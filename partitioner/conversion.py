@@ -14,7 +14,7 @@ from ..errors import UnsupportedError
 from ..fx.constants import Constants
 from ..fx.nodes import example, first_input
 from ..fx.qdq import is_dequantize, is_quantize, quantization_of
-from ..ir import Graph, Op
+from ..ir import Graph, Op, Tensor
 from ..targets import Target
 from .units import Unit, integers_behind
 
@@ -61,7 +61,7 @@ def convert(
 ) -> Conversion | None:
     """Tells `refuse` about every unit that the target cannot run, and gives None if there was one."""
     b, values = Lowering(target), dict[Node, Any]()
-    ports, results = {port.node: port for port in inputs}, {}
+    ports, results = {port.node: port for port in inputs}, dict[Node, Tensor]()
     exits = {port.node: port for port in outputs}
     allowed_steps = {}
     for unit in units:
@@ -73,7 +73,10 @@ def convert(
                 if is_quantize(node):
                     values[node] = b.value(values[first_input(node)], quantization_of(node))
                 if node in exits:
-                    results[node] = b.arrange(values[node], exits[node].order)
+                    result = b.arrange(values[node], exits[node].order)
+                    if result in b.inputs or result in results.values():  # each output needs bytes of its own
+                        result = b.emit(Op.RESHAPE, result, shape=result.shape)
+                    results[node] = result
             allowed_steps[unit] = b.allowed_steps
         except UnsupportedError as reason:
             refuse(unit, str(reason))

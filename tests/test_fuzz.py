@@ -27,7 +27,8 @@ from .harness import (
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize("seed", range(20))
+# The last one needs a copy of an int16 tensor for an output, on a chip that has no such copy.
+@pytest.mark.parametrize("seed", [*range(20), 3296])
 def test_random_model(seed):
     check(seed)
 
