@@ -1,6 +1,8 @@
 """The `nxp-backend` command. See docs/command-line.md."""
 
 import gc
+import os
+import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -21,4 +23,6 @@ def program() -> NoReturn:
     gc.set_threshold(100_000)
     code = main()
     gc.freeze()
+    sys.stderr.flush()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # at exit, some of torch's libraries report those objects as leaks
     raise SystemExit(code)
