@@ -30,6 +30,7 @@ from ..ir import Quantization
 from ..ir.ops import WEIGHTED
 from ..targets import Target
 from .lowering import Lowering
+from .pointwise import as_function, pointwise_source
 from .registry import CONVERTERS, RENAMES, Converter, Kind, Rule
 from .spellings import spelled_out
 from .tables import look_up
@@ -84,7 +85,7 @@ def lower_together(b: Lowering, body: Sequence[Node], values: dict[Node, Any], c
     """Adds to `values` the results of float nodes that have no quantize node between them."""
     goals = _goals(body)
     b.unit_start, b.allowed_steps = len(b.nodes), 1
-    if len(body) > 1 and not _is_one_with_its_activation(body) and (source := _pointwise_source(body, constants)):
+    if len(body) > 1 and not _is_one_with_its_activation(body) and (source := pointwise_source(body, constants)):
         # The edge dialect spells hardswish, SiLU and the like as several operators.
         b.origin, b.goal = origin(body[-1]), goals[body[-1]]
         values[body[-1]] = look_up(b, values[source[0]], as_function(body, constants))
@@ -151,7 +152,7 @@ def _lower(b: Lowering, node: Node, value_of: Callable[[Node], Any], constants: 
     _require_plain_tensors(node, constants)
     b.origin, b.shape = origin(node), tuple(getattr(example(node), "shape", ()))
     if found.lower is None:
-        if not (source := _pointwise_source([node], constants)):
+        if not (source := pointwise_source([node], constants)):
             raise UnsupportedError("it is not a function of one tensor alone")
         return look_up(b, value_of(source[0]), as_function([node], constants))
     start = len(b.nodes)
@@ -203,40 +204,3 @@ def _commutes_with_quantizing(node: Node) -> bool:
 def _is_one_with_its_activation(body: Sequence[Node]) -> bool:
     first = converter_of(body[0])
     return first is not None and first.lower is not None and all(map(_commutes_with_quantizing, body[1:]))
-
-
-def _pointwise_source(body: Sequence[Node], constants: Constants) -> list[Node]:
-    """The dequantize nodes that the body reads, if it is a function of one tensor, element by element."""
-    inside = set(body)
-    sources = [n for node in body for n in node.all_input_nodes if n not in inside and n not in constants]
-    scalars = [constants[n] for node in body for n in node.all_input_nodes if n in constants]
-    fits = (
-        all(_is_pointwise(node) and (node is body[-1] or inside.issuperset(node.users)) for node in body)
-        and len({first_input(n) if is_dequantize(n) else n for n in sources}) == 1
-        and all(example(node).shape == example(sources[0]).shape for node in body)
-        and all(bool((value == value.flatten()[0]).all()) for value in scalars)
-    )
-    return sources if fits else []
-
-
-def _is_pointwise(node: Node) -> bool:
-    found = CONVERTERS.get(operator_of(node))
-    return found.lower is None or _is_tagged(node) if found else _is_tagged(node)
-
-
-def _is_tagged(node: Node) -> bool:
-    tags = getattr(operator_of(node), "tags", ())
-    return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
-
-
-def as_function(body: Sequence[Node], constants: Constants) -> Callable[[np.ndarray], np.ndarray]:
-    def function(inputs: np.ndarray) -> np.ndarray:
-        values, x = dict[Node, Any](), torch.from_numpy(inputs)
-        for node in body:
-            if source := copied_input(node):  # its memory format means nothing to a row of samples
-                values[node] = values.get(source, x)
-            else:
-                values[node] = call(node, lambda n: constants[n].flatten()[0] if n in constants else values.get(n, x))
-        return values[body[-1]].numpy()
-
-    return function

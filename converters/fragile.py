@@ -7,7 +7,8 @@ from torch.fx import GraphModule, Node
 
 from ..fx.constants import Constants
 from ..fx.nodes import aten, first_input, float_reason, is_float, operator_name, operator_of
-from .driver import as_function, converter_of, rule_of
+from .driver import converter_of, rule_of
+from .pointwise import as_function
 from .registry import Kind
 from .tables import UNIT_INTERVAL
 
@@ -32,11 +33,16 @@ _FEWEST_SOFTMAX_STEPS, _FEWEST_PICKED_STEPS = 2, 8
 _COARSEST_LOGIT_STEP = 1
 
 
+def may_be_fragile(node: Node) -> bool:
+    family = _family(node)
+    return family in _WITH_POLES or family in _EXTREMES or family in _SOFTMAXES
+
+
 def fragile(module: GraphModule, constants: Constants, ranges: Mapping[Node, Range]) -> dict[Node, str]:
     """The nodes to leave in float, each with the reason."""
     reasons: dict[Node, str] = {}
     for node in module.graph.nodes:
-        family = getattr(operator_of(node), "overloadpacket", None)
+        family = _family(node)
         if node in constants or node not in ranges or not converter_of(node) or first_input(node) not in ranges:
             continue
         if family in _SOFTMAXES and (peak := ranges[node][1]) < _FEWEST_SOFTMAX_STEPS * UNIT_INTERVAL.scale:
@@ -53,6 +59,10 @@ def fragile(module: GraphModule, constants: Constants, ranges: Mapping[Node, Ran
         reason = "it picks values that are only a few of its input's steps in size"
         reasons |= dict.fromkeys(_lost_selection(result, ranges), reason)
     return {node: reason for node, reason in reasons.items() if node.op == "call_function" and node not in constants}
+
+
+def _family(node: Node) -> object:
+    return getattr(operator_of(node), "overloadpacket", None)
 
 
 def _step(span: Range) -> float:
@@ -73,7 +83,7 @@ def _lost_selection(result: Node, ranges: Mapping[Node, Range]) -> list[Node]:
             return []
         pending += [source for source in node.all_input_nodes if source in ranges and source not in found]
         found |= dict.fromkeys(pending)
-    compares = any(getattr(operator_of(node), "overloadpacket", None) in _EXTREMES for node in found)
+    compares = any(_family(node) in _EXTREMES for node in found)
     step = max(_step(ranges[node]) for node in found)
     return list(found) if compares and 0 < max(map(abs, ranges[result])) < _FEWEST_PICKED_STEPS * step else []
 

@@ -74,8 +74,8 @@ each with a part of the reason that the report gives:
 {cpu}
 
 "Too steep" means that, within the calibrated range, rounding the input could move a result by an eighth of the output's
-range, as in a division by values near zero. That check, the one for flat softmax results and the two-pass norm need
-calibrated ranges: `compile` and `quantize` apply them, and `NxpQuantizer` does not.
+range, as in a division by values near zero. That check and the ones on a softmax go by the calibrated ranges, so
+quantization-aware training does not make them. Only `compile` and `quantize` use the two-pass norm.
 
 TFLite Micro's SOFTMAX kernel for the CPU aborts on a row whose largest probability is under 1/512.
 

@@ -28,6 +28,8 @@ from .harness import (
 from .operator_cases import CASES, EVERYWHERE, X
 from .support_page import PAGE, page
 
+BY_RANGE = re.compile("steep|steps|NaN")
+
 
 class Model(nn.Module):
     def __init__(self, case):
@@ -97,6 +99,28 @@ def test_case_as_the_edge_dialect_spells_it(name):
     assert [str(operator) for operator in partitioner.cpu_operators] == []
     loaded = nxp_backend.load(pte)
     assert_right(name, expected, [loaded.run(*sample) for sample in data])
+
+
+@pytest.mark.parametrize("route", ["lower", "to_backend"])
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if BY_RANGE.search(str(case.cpu))])
+def test_an_export_script_leaves_in_float_what_its_ranges_would_ruin(name, route):
+    _, data, expected = prepared(name)
+    pte, partitioner = export_script(Model(CASES[name]), data, route)
+    assert CASES[name].cpu["imxrt700"] in " ".join(operator.reason for operator in partitioner.cpu_operators)
+    loaded = nxp_backend.load(pte)
+    assert_right(name, expected, [loaded.run(*sample) for sample in data])
+
+
+def test_layers_around_a_steep_function_stay_on_the_npu_in_an_export_script():
+    torch.manual_seed(0)
+    layers = nn.Linear(16, 16), nn.Linear(16, 16), nn.Linear(16, 4)
+    model = Function(lambda a, b, c, x: c(b((a(x).square() + 1e-4).log()).relu()), *layers)
+    data = samples([(8, 16)], 8)
+    pte, partitioner = export_script(model, data)
+    on_cpu = [each.operator for each in partitioner.cpu_operators]
+    assert "aten.log" in on_cpu and on_cpu.count("aten.linear") == 1
+    loaded = nxp_backend.load(pte)
+    assert_close(float_results(model, data), [loaded.run(*sample) for sample in data], decibels=20)
 
 
 def test_every_registered_operator_has_a_case():

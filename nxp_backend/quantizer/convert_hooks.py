@@ -10,7 +10,7 @@ from torchao.quantization.pt2e import PlaceholderObserver
 
 from ..fx.constants import Constants, attribute
 from ..fx.functional import stores
-from ..fx.nodes import aten, derive, example, first_input, remember
+from ..fx.nodes import aten, derive, example, first_input, float_reason, remember
 from .junctions import ERASURE, erases, junctions
 from .ranges import Range, hull
 
@@ -72,7 +72,11 @@ def _settle_junctions(module: GraphModule) -> None:
     def observers(nodes: list[Node]) -> list[Any]:
         return [module.get_submodule(str(node.target)) for node in nodes if node.op == "call_module"]
 
-    found = [node for node in module.graph.nodes if JUNCTION in node.meta and observers([*node.users])]
+    found = [
+        node
+        for node in module.graph.nodes
+        if JUNCTION in node.meta and not float_reason(node) and observers([*node.users])
+    ]
     erasing = {node.name for node in found if erases(map(_seen_by, observers(node.all_input_nodes)))}
     for node in module.graph.nodes:
         if erasing.intersection(node.meta.get(TAIL, ())):

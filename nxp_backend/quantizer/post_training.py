@@ -25,7 +25,7 @@ from .emission import emit
 from .junctions import leave_erasing_in_float
 from .mixed import can_mix, mixed
 from .normalize import normalize
-from .ranges import leave_fragile_in_float, leave_unbounded_in_float, observe
+from .ranges import leave_ruinous_in_float, observe
 from .recipe import Recipe, plain
 from .refinement import FEWEST_SAMPLES, refined
 from .scheme import plan
@@ -105,8 +105,7 @@ def quantize_module(
         ranges = observe(module, constants, track(calibration, "Calibrating"))
         if even_out_norms(module, constants, ranges):
             ranges = observe(module, constants, track(calibration, "Calibrating again"))
-        leave_unbounded_in_float(ranges, constants)
-        leave_fragile_in_float(module, constants, ranges)
+        leave_ruinous_in_float(module, constants, ranges)
         leave_erasing_in_float(module, ranges)
         scheme = plan(module, target, constants, drowned_averages(target, constants, ranges))
         recipe = plain(module, constants, scheme, ranges)

@@ -31,6 +31,7 @@ from .convert_hooks import TAIL, defer_junctions, keep_initial_state
 from .encodings import SMALLEST_SCALE
 from .normalize import normalize
 from .scheme import Scale, plan
+from .script_guards import guard_ranges
 from .stock_folding import guard_stock_folding
 from .training import Training, normalize_for_training
 
@@ -76,6 +77,8 @@ class NxpQuantizer(Quantizer):
             if node in scheme.scale_of:
                 _annotation(training.tensor(node)).output_qspec = spec(node, training.tensor(node))
         keep_initial_state(model)
+        if not trains:  # training sees the rounding, and adapts to it
+            guard_ranges(model)
         model.recompile()
         return model
 

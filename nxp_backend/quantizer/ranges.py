@@ -9,10 +9,11 @@ from torch.fx import GraphModule, Node
 
 from ..converters.driver import converter_of, rule_of
 from ..converters.fragile import fragile
+from ..converters.pointwise import evaluate, is_pointwise, is_uniform
 from ..converters.registry import Kind
 from ..fx.constants import Constants
-from ..fx.nodes import first_input, float_reason, is_float, is_getitem, operator_of, remember
-from ..fx.runner import Runner, call
+from ..fx.nodes import first_input, float_reason, is_float, is_getitem, remember
+from ..fx.runner import Runner
 
 Range = tuple[float, float]
 _LONGEST_FUNCTION = 16  # operators
@@ -24,17 +25,23 @@ def observe(module: GraphModule, constants: Constants, samples: Iterable[Sequenc
 
     def widen(node: Node, value: Any) -> Any:
         if is_float(node) and value.numel():
-            low, high = map(float, torch.aminmax(value.permute(value.dim_order())))
-            ranges[node] = hull([(-math.inf, math.inf) if math.isnan(low) else (low, high), ranges.get(node)])
+            ranges[node] = hull([range_of(value), ranges.get(node)])
         return value
 
     runner = Runner(module)
     for sample in samples:
         runner(sample, widen)
-    for node in module.graph.nodes:
-        if node in constants:
-            widen(node, constants[node])
-    return ranges
+    return ranges | constant_ranges(module, constants)
+
+
+def constant_ranges(module: GraphModule, constants: Constants) -> dict[Node, Range]:
+    floats = (node for node in module.graph.nodes if node in constants and is_float(node))
+    return {node: range_of(constants[node]) for node in floats if constants[node].numel()}
+
+
+def range_of(value: torch.Tensor) -> Range:
+    low, high = map(float, torch.aminmax(value.permute(value.dim_order())))
+    return (-math.inf, math.inf) if math.isnan(low) else (low, high)
 
 
 def hull(ranges: Iterable[Range | None]) -> Range:
@@ -42,15 +49,12 @@ def hull(ranges: Iterable[Range | None]) -> Range:
     return min(lows), max(highs)
 
 
-def leave_unbounded_in_float(ranges: Mapping[Node, Range], constants: Constants) -> None:
+def leave_ruinous_in_float(module: GraphModule, constants: Constants, ranges: Mapping[Node, Range]) -> None:
     for tensor, (low, high) in ranges.items():
         if not math.isfinite(high - low) and tensor not in constants:
             for node in (first_input(tensor) if is_getitem(tensor) else tensor, *tensor.users):
                 if not float_reason(node):
                     remember(node, nxp_reason="it met NaN or infinity in calibration, and int8 holds neither")
-
-
-def leave_fragile_in_float(module: GraphModule, constants: Constants, ranges: Mapping[Node, Range]) -> None:
     for node, reason in fragile(module, constants, ranges).items():
         remember(node, nxp_reason=float_reason(node) or reason)
 
@@ -67,9 +71,7 @@ def unsaturated(tensor: Node, span: Range, constants: Constants) -> Range:
         return -math.inf, math.inf
     # Dense near zero, where activation functions bend, however far the span reaches.
     grid = torch.linspace(math.asinh(span[0]), math.asinh(span[1]), 1024).sinh()
-    values = {tensor: grid}
-    for node in body:
-        values[node] = call(node, lambda n: values[n] if n in values else constants[n].flatten()[0])
+    values = evaluate(body, constants, grid)
     results = torch.stack([values[node] for node in body if not values.keys() >= node.users.keys()])
     tolerance = (results.amax(1, True) - results.amin(1, True)).clamp(max=4) / 1024
     if not results.isfinite().all():
@@ -90,20 +92,12 @@ def _function_of(tensor: Node, constants: Constants) -> list[Node]:
     inside = [tensor]
     for known in inside:
         for user in known.users:
-            fits = user not in inside and len(inside) <= _LONGEST_FUNCTION and _is_pointwise(user)
-            if fits and all(
-                n in inside or (n in constants and _is_uniform(constants[n])) for n in user.all_input_nodes
-            ):
+            fits = user not in inside and len(inside) <= _LONGEST_FUNCTION and _runs_pointwise(user)
+            if fits and all(n in inside or (n in constants and is_uniform(constants[n])) for n in user.all_input_nodes):
                 inside.append(user)
     return inside[1:] if all(user in inside for user in tensor.users) else []
 
 
-def _is_pointwise(node: Node) -> bool:
-    found = converter_of(node)
-    if found is None or not is_float(node) or rule_of(node).kind is Kind.RENAMES:
-        return False
-    return found.lower is None or rule_of(node).kind is Kind.CLAMPS or torch.Tag.pointwise in operator_of(node).tags
-
-
-def _is_uniform(value: torch.Tensor) -> bool:
-    return value.numel() > 0 and bool((value == value.flatten()[0]).all())
+def _runs_pointwise(node: Node) -> bool:
+    kind = rule_of(node).kind if converter_of(node) and is_float(node) else Kind.RENAMES
+    return kind is Kind.CLAMPS or (kind is not Kind.RENAMES and is_pointwise(node))
