@@ -1,12 +1,12 @@
 """Vela's cycle estimate for the zoo, beside the best peer's, for files made for each of two targets.
 
-usage: python -m benchmarks.cycles [MODEL...]
+usage: python -m benchmarks.cycles [--effort E] [MODEL...]
 """
 
+import argparse
 import json
 import math
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 
@@ -18,8 +18,8 @@ FULL_OF_MOVES = ("shufflenet_v2", "ghostnet", "detector", "streaming_tcn")
 PEERS = json.loads(Path(__file__).with_name("peers.json").read_text())["zoo"]
 
 
-def cycles(name: str, target: str) -> int:
-    compiled, _ = compile_fast(*zoo.load(name), layout=channels_last, target=target)
+def cycles(name: str, target: str, effort: str) -> int:
+    compiled, _ = compile_fast(*zoo.load(name), layout=channels_last, target=target, effort=effort)
     (partition,) = compiled.partitions
     with tempfile.NamedTemporaryFile(suffix=".tflite") as file:
         Path(file.name).write_bytes(partition.tflite)
@@ -30,13 +30,13 @@ def cycles(name: str, target: str) -> int:
     return estimate["cycles"]
 
 
-def main(names: list[str]) -> None:
+def main(names: list[str], effort: str) -> None:
     print("| Model | Best peer |", *(f"Made for `{target}` | Gain |" for target in TARGETS))
     print("|---|" + "---:|" * (1 + 2 * len(TARGETS)))
     gains = {}
     for name in names:
         peer = min((peer["vela_cycles"] for peer in PEERS[name].values() if "vela_cycles" in peer), default=math.nan)
-        ours = [cycles(name, target) for target in TARGETS]
+        ours = [cycles(name, target, effort) for target in TARGETS]
         gains[name] = [peer / count for count in ours]
         cells = [name, f"{peer:,}", *(f"{count:,} | {peer / count:.2f}x" for count in ours)]
         print(f"| {' | '.join(cells)} |".replace("nanx", "-").replace("nan", "-"), flush=True)
@@ -47,4 +47,8 @@ def main(names: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(zoo.MODELS))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--effort", default="fast")
+    parser.add_argument("models", nargs="*", default=list(zoo.MODELS))
+    arguments = parser.parse_args()
+    main(arguments.models, arguments.effort)

@@ -1,6 +1,6 @@
 """The zoo's arenas by TFLite Micro's own count, beside the best peer's.
 
-usage: python -m benchmarks.memory [MODEL...]
+usage: python -m benchmarks.memory [--effort E] [MODEL...]
        python -m benchmarks.memory --plot FILE.svg [MODEL]
 """
 
@@ -30,9 +30,9 @@ def best_peer(name: str, figure: str) -> float:
     return min((peer[figure] for peer in PEERS[name].values() if figure in peer), default=math.nan)
 
 
-def compile_default(name: str) -> tuple[Graph, memory.Plan]:
+def compile_default(name: str, effort: str = "fast") -> tuple[Graph, memory.Plan]:
     """The graph that tiling starts from, and the plan that `compile` makes by default."""
-    compiled, _ = compile_fast(*zoo.load(name), layout=channels_last)
+    compiled, _ = compile_fast(*zoo.load(name), layout=channels_last, effort=effort)
     (partition,) = compiled.partitions
     return passes.optimize(partition.conversion.graph, TARGET), partition.plan
 
@@ -56,12 +56,12 @@ def above_bound(plan: memory.Plan) -> str:
     return f"{plan.micro.head / plan.bound - 1:.1%}"
 
 
-def tables(names: list[str]) -> None:
+def tables(names: list[str], effort: str) -> None:
     print(row("Model", "Best peer's arena", "Ours", "Gain", "Above the bound", "Best peer's file", "Ours"))
     print("|---|" + "---:|" * 6)
     rows, gains = [], []
     for name in names:
-        graph, default = compile_default(name)
+        graph, default = compile_default(name, effort)
         peer, (total, size) = best_peer(name, "arena_total"), measure(graph, default)
         figures = f"{peer:,}", f"{total:,}", f"{peer / total:.2f}x", above_bound(default)
         print(row(name, *figures, f"{best_peer(name, 'bytes'):,}", f"{size:,}"), flush=True)
@@ -108,9 +108,10 @@ def plot(name: str, path: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--plot", type=Path, metavar="FILE", help="plot arena against extra work for one model")
+    parser.add_argument("--effort", default="fast")
     parser.add_argument("models", nargs="*")
     arguments = parser.parse_args()
     if arguments.plot:
         plot((arguments.models or TILED)[0], arguments.plot)
     else:
-        tables(arguments.models or list(zoo.MODELS))
+        tables(arguments.models or list(zoo.MODELS), arguments.effort)

@@ -71,14 +71,3 @@ class Runner:
                 del values[expired]
         self.state = {node: values[self._stores[node]].detach().clone() for node in self.state}
         return list(map_arg(self._outputs, values.__getitem__))
-
-    @torch.no_grad()
-    def abreast(self, starts: Mapping[Node, list[Any]], observe: Observer) -> None:
-        """Runs many calls a step at a time, from their inputs and states. `observe` gets a list of their values."""
-        values = {node: observe(node, each) for node, each in starts.items()}
-        calls = range(len(next(iter(values.values()))))
-        for node in self._steps:
-            results = [call(node, lambda n, i=i: values[n][i] if n in values else self._attributes[n]) for i in calls]  # type: ignore[misc]
-            values[node] = observe(node, results)
-            for expired in self._expired[node]:
-                values.pop(expired, None)

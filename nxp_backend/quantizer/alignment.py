@@ -2,10 +2,10 @@
 
 The noise model takes rounding errors to be independent. A channel that rests at one value over much of an image has
 the same error all over it, unless that value lies on a step. A slightly different gain puts it there, and a larger one
-may be worth clipping a few rare values.
+may be worth the risk of clipping.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch.fx import GraphModule, Node
@@ -20,40 +20,49 @@ from .profile import by_channel
 from .scheme import Scale
 from .subsets import Subset
 
-_FACTORS = 1.045 ** torch.arange(-4.0, 8)
-_NOISY_SHARE = 0.03
-_PROBED_SAMPLES = 48
-_FEWEST_PLACES = 256  # for each channel in a sample, or clipping could not be judged
+_FACTORS = 1.03 ** torch.arange(-6.0, 18)
+_SURVEYED_SAMPLES, _PROBED_SAMPLES = 16, 96
+_FEWEST_PLACES = 32  # for each channel in a sample, or no errors add up
+_NOISY_SHARE = 0.03  # of all the predicted noise, that a tensor's channels have beyond their own
+# What clipping is expected to add on unseen data, for each unit of predicted noise.
+_RISKS = _FACTORS[:, None] ** 8 / 8
 
 
 def aligned(
     module: GraphModule, model: NoiseModel, gains: torch.Tensor, encodings: Mapping[Scale, Quantization], fit: Subset
 ) -> torch.Tensor:
     channels, scheme = model.channels, model.scheme
-    noise = model.activation_noise(gains)
-    is_tuned = torch.zeros(channels.count, dtype=torch.bool)
-    for scale, each in zip(model.scales, noise):
-        for node in scale.tensors if each > _NOISY_SHARE * noise.sum() else ():
-            if _places(node, model) >= _FEWEST_PLACES:
-                is_tuned[channels.of(node)] = True
-    for node in channels.ceilings:
-        is_tuned[channels.of(node)] = False
-    is_tuned[PINNED] = False
-    tensors = [node for node in scheme.scale_of if is_tuned[channels.of(node)].any() and scheme.rounds(node)]
-    if not tensors:
-        return gains
-    losses, samples = torch.zeros(len(_FACTORS), channels.count), fit.spread(_PROBED_SAMPLES)
-    for values, gradients in track(probe(module, samples), "Tuning the noisiest tensors", len(samples)):
-        for node in tensors:
-            numbers, encoding = channels.numbers[node], encodings[scheme.scale_of[node]]
-            low, high = (limit - encoding.zero_point for limit in encoding.limits)
-            for loss, factor in zip(losses, _FACTORS):
-                step = encoding.scale / (factor * gains[numbers].float())
-                exact = values[node] / step
-                effect = exact.round().clamp_(low, high).sub_(exact).mul_(gradients[node])
-                loss.index_add_(0, numbers.flatten(), (by_channel(torch.sum, effect, numbers) * step.flatten()) ** 2)
-    return gains.where(~is_tuned, gains * _FACTORS[losses.argmin(0)])
 
+    def losses(tensors: Iterable[Node], factors: torch.Tensor, samples: Subset) -> dict[Node, torch.Tensor]:
+        """As [factor, channel]."""
+        totals = {node: torch.zeros(len(factors), len(channels.of(node))) for node in tensors}
+        probed = probe(module, samples) if totals else ()
+        for values, gradients in track(probed, "Tuning the noisiest tensors", len(samples)):
+            for node, rows in totals.items():
+                numbers, encoding = channels.numbers[node], encodings[scheme.scale_of[node]]
+                low, high = (limit - encoding.zero_point for limit in encoding.limits)
+                for row, factor in zip(rows, factors):
+                    step = encoding.scale / (factor * gains[numbers].float())
+                    exact = values[node] / step
+                    effect = exact.round().clamp_(low, high).sub_(exact).mul_(gradients[node])
+                    row += (by_channel(torch.sum, effect, numbers) * step.flatten()) ** 2 / len(samples)
+        return totals
 
-def _places(node: Node, model: NoiseModel) -> float:
-    return example(node).numel() / len(model.channels.of(node))
+    def predicted(node: Node) -> torch.Tensor:
+        step = encodings[scheme.scale_of[node]].scale / gains[channels.of(node)].float()
+        return model.profile.sensitivity[node] * step**2 / 12
+
+    is_free = torch.ones(channels.count, dtype=torch.bool)
+    for numbers in (torch.tensor(PINNED), *map(channels.of, channels.ceilings)):
+        is_free[numbers] = False
+    free = [node for node in scheme.scale_of if is_free[channels.of(node)].any() and scheme.rounds(node)]
+    images = [node for node in free if example(node).numel() >= _FEWEST_PLACES * len(channels.of(node))]
+    is_tuned, least = torch.zeros_like(is_free), _NOISY_SHARE * model.activation_noise(gains).sum()
+    for node, loss in losses(images, torch.ones(1), fit.spread(_SURVEYED_SAMPLES)).items():
+        is_tuned[channels.of(node)] |= (loss - predicted(node)).relu().sum() > least
+    is_tuned &= is_free
+    tensors = [node for node in free if is_tuned[channels.of(node)].any()]
+    totals = torch.zeros(len(_FACTORS), channels.count)
+    for node, loss in losses(tensors, _FACTORS, fit.spread(_PROBED_SAMPLES)).items():
+        totals.index_add_(1, channels.of(node), loss + predicted(node) * _RISKS)
+    return gains.where(~is_tuned, gains * _FACTORS[totals.argmin(0)])

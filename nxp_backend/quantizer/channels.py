@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 
 from ..converters.driver import rule_of
 from ..converters.registry import Kind
-from ..fx.nodes import arguments, example, first_input, is_float, is_getitem, operator_name
+from ..fx.nodes import arguments, aten, example, first_input, is_float, is_getitem, operator_name
 from ..fx.runner import call
 from .layers import Layer
 from .scheme import Scheme
@@ -69,6 +69,21 @@ def trace_channels(scheme: Scheme, layers: Iterable[Layer]) -> Channels:
 def clamp_bounds(node: Node) -> tuple[float, float]:
     low, high = call(node, lambda _: torch.tensor([-math.inf, math.inf])).tolist()
     return low, high
+
+
+def rectified_sum(tensor: Node, scheme: Scheme) -> Node | None:
+    """The sum that alone reads `tensor`, if a ReLU alone reads that. The tensor need go no lower than makes it zero."""
+    total = next(iter(tensor.users), tensor)
+    if (
+        len(tensor.users) != 1
+        or total.target is not aten.add.Tensor
+        or total.kwargs
+        or example(total).shape != example(tensor).shape
+    ):
+        return None
+    is_fused = total in scheme.operands and total not in scheme.scale_of
+    is_rectified = is_fused and clamp_bounds(next(iter(total.users)))[0] == 0
+    return total if is_rectified and len(total.all_input_nodes) == 2 else None
 
 
 class _Tracer:

@@ -16,6 +16,7 @@ from ..fx.runner import Runner, call
 from ..ir import Origin
 from ..partitioner.outline import output_names
 from ..progress import track
+from .channels import rectified_sum
 from .encodings import held_by
 from .gradients import Values, probe
 from .recipe import Recipe
@@ -97,7 +98,10 @@ def measure_layers(recipe: Recipe, samples: Sequence[Sample]) -> list[LayerFidel
     def compare(node: Node, value: Any) -> Any:
         if node in scheme.scale_of:
             value = recipe.rounded(node, value)
-            tallies[_layer_of(node, recipe)].noises[node].add(values[node], value)
+            tally, (expected, clipped) = tallies[_layer_of(node, recipe)], _as_it_matters(recipe, node, values)
+            tally.noises[node].add(expected, value)
+            tally.values += value.numel()
+            tally.clipped += clipped
         return value
 
     def with_rounded_weights(node: Node) -> Any:
@@ -107,10 +111,9 @@ def measure_layers(recipe: Recipe, samples: Sequence[Sample]) -> list[LayerFidel
         values, gradients = next(probed)
         runner(sample, compare)
         for tensor in tensors:
-            tally, value = tallies[_layer_of(tensor, recipe)], values[tensor]
-            tally.activation_loss += rounding_loss(recipe, tensor, value, gradients[tensor])
-            tally.values += value.numel()
-            tally.clipped += _clipped(recipe, tensor, value)
+            tallies[_layer_of(tensor, recipe)].activation_loss += rounding_loss(
+                recipe, tensor, values[tensor], gradients[tensor]
+            )
         for node in filter(weights_of, scheme.operators):
             changed = call(node, with_rounded_weights)
             errors = [changed - values[node], *([changed + shifts[node] - values[node]] if node in shifts else [])]
@@ -149,8 +152,12 @@ def _loss(error: torch.Tensor, gradient: torch.Tensor) -> float:
     return float((product.sum([*range(2, product.dim())]) if product.dim() > 2 else product).double().square().sum())
 
 
-def _clipped(recipe: Recipe, tensor: Node, value: torch.Tensor) -> int:
-    encoding = recipe.encoding(tensor)
-    low, high = held_by(encoding)
-    value = value.clamp(*recipe.bounds[tensor]) * recipe.gains.get(tensor, 1)
-    return int(((value < low - encoding.scale) | (value > high + encoding.scale)).sum())
+def _as_it_matters(recipe: Recipe, tensor: Node, values: Values) -> tuple[torch.Tensor, int]:
+    """The float value with only its harmless clipping, and how many elements lose more than that."""
+    encoding, gains, value = recipe.encoding(tensor), recipe.gains.get(tensor, torch.ones(())), values[tensor]
+    low, high, step = (each / gains for each in (*held_by(encoding), encoding.scale))
+    needed = value.clamp(*recipe.bounds[tensor])
+    if total := rectified_sum(tensor, recipe.scheme):
+        needed = needed.maximum((value - values[total]).clamp(max=0))
+    clipped = (needed < low - step) | (needed > high + step)
+    return value.clamp(needed.minimum(low), needed.maximum(high)), int(clipped.sum())

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch.fx import Node
 
-from ..converters.driver import refusal, weights_of
+from ..converters.driver import refusal
 from ..fx.nodes import example, first_input
 from ..ir import Quantization
 from ..targets import Target
@@ -15,8 +15,9 @@ from .channels import PINNED, trace_channels
 from .encodings import covering, nearest
 from .layers import Layer
 from .noise import NoiseModel
-from .profile import Profile, profile
+from .profile import profile
 from .recipe import Factors, Recipe
+from .room import with_room
 from .scheme import averages, plan
 from .subsets import Subset
 
@@ -26,10 +27,6 @@ _LEAST_SHARE = 0.005  # of all the noise
 _LEAST_CUT = 0.6  # of the noise that a change touches
 _BYTES_PER_SCALE = 20  # in the file and in TFLite Micro's arena
 _BYTES_PER_AVERAGED_VALUE = 10  # a weight of 1, and a convolution's cycles in place of a pooling's
-# The noise spent on room for unseen data: this share of the rest, but no more than clipping would be likely to add.
-_INSURANCE, _MOST_INSURANCE = 0.6, 0.004
-_MOST_WIDENING = 3.0
-_FEW_PLACES = 14 * 14
 
 
 def equalized(recipe: Recipe, fit: Subset, target: Target, data: Subset) -> Recipe:
@@ -43,12 +40,11 @@ def equalized(recipe: Recipe, fit: Subset, target: Target, data: Subset) -> Reci
     scheme = plan(recipe.module, target, constants, rescaling)
     finer = {layer.weight: int(layer.is_transposed) for layer in layers if market.channel_scales_pay(layer)}
     scheme = replace(scheme, weights=scheme.weights | finer)
-    insured = _insured(NoiseModel(scheme, constants, layers, channels, measured), market.gains)
-    model = NoiseModel(scheme, constants, layers, channels, insured)
+    roomy = with_room(NoiseModel(scheme, constants, layers, channels, measured), market.gains, len(data))
+    model = NoiseModel(scheme, constants, layers, channels, roomy)
     best = model.best_gains()
     encodings = {s: s.fixed or covering(*span, s.symmetric) for s, span in model.ranges(best).items()}
-    if market.total > _MOST_INSURANCE:  # tuning uses up room, which a quiet model needs more
-        best = aligned(recipe.module, model, best, encodings, fit)
+    best = aligned(recipe.module, model, best, encodings, fit)
     gains = {node: best[numbers].float() for node, numbers in channels.numbers.items() if (numbers != PINNED).any()}
     weights = dict(recipe.weights)
     for layer in layers:
@@ -69,31 +65,6 @@ def equalized(recipe: Recipe, fit: Subset, target: Target, data: Subset) -> Reci
         split_gates=frozenset(gate for gate in channels.gates if first_input(gate) in gains),
         rescaled_factors=rescaled,
     )
-
-
-def _insured(model: NoiseModel, gains: torch.Tensor) -> Profile:
-    """Unseen data can reach far beyond any estimate, so tensors that add little noise buy room with a little more."""
-    noise, profile, channels = model.activation_noise(gains), model.profile, model.channels
-    budget = min(_INSURANCE * float(noise.sum()), _MOST_INSURANCE) / len(noise)
-    reach, by_gain = {}, torch.zeros(channels.count)
-    for node, each in profile.sensitivity.items():
-        by_gain.index_add_(0, channels.of(node), each)
-    for scale, own_noise in zip(model.scales, noise):
-        tensors = [node for node in scale.tensors if node in profile.reach]
-        # A large image has shown most of what its channels can do, and its rounding errors add up where it is flat.
-        places = max(example(node).shape[2:].numel() for node in tensors)
-        share = budget * min(1, _FEW_PLACES / places)
-        factor = (1 + share / own_noise).nan_to_num(1).sqrt().clamp(max=_MOST_WIDENING).item()
-        for node in tensors:
-            sides, sensitivity = profile.reach[node], by_gain[channels.of(node)]
-            # Any channel may yet do what the widest did, and goes as far towards that as its share pays for.
-            affordable = 255 * (12 * share / len(sensitivity) / sensitivity).sqrt()
-            widest = sides.amax(1, keepdim=True)
-            sides = sides.hypot((affordable * widest / widest.sum()).nan_to_num(0)).minimum(widest)
-            # Zero is no boundary to a layer's own result, so even its short side grows with the whole span.
-            growing = sides.maximum(sides.mean(0)) if weights_of(node) else sides
-            reach[node] = (sides + (factor - 1) * growing).minimum(profile.most[node])
-    return replace(profile, reach=reach)
 
 
 class _Market:

@@ -32,11 +32,8 @@ def goals(module: GraphModule) -> list[Node]:
 
 def probe(module: GraphModule, samples: Sequence[Sequence[torch.Tensor]]) -> Iterator[tuple[Values, Values]]:
     """Each sample's float values and their gradients. Noise comes out relative to the goals' power."""
-    with torch.inference_mode(False):
-        stored = {node: attribute(module, node) for node in module.graph.find_nodes(op="get_attr")}
-        tensors = {node: _traceable(value) for node, value in stored.items() if isinstance(value, torch.Tensor)}
-    runner, generator = Runner(module, constants=tensors), torch.Generator().manual_seed(0)
-    power = _power_of_goals(module, samples)
+    runner, generator = traceable_runner(module, {}), torch.Generator().manual_seed(0)
+    power = power_of_goals(module, samples)
     values: Values = {}
 
     def keep(node: Node, value: Any) -> Any:
@@ -46,7 +43,7 @@ def probe(module: GraphModule, samples: Sequence[Sequence[torch.Tensor]]) -> Ite
 
     for sample in samples:
         with torch.inference_mode(False), torch.enable_grad():
-            runner.differentiably(list(map(_traceable, sample)), keep)
+            runner.differentiably(list(map(traceable, sample)), keep)
         directions = {
             goal: (torch.randint(2, values[goal].shape, generator=generator) * 2 - 1) / (each * len(power)) ** 0.5
             for goal, each in power.items()
@@ -56,8 +53,17 @@ def probe(module: GraphModule, samples: Sequence[Sequence[torch.Tensor]]) -> Ite
         values.clear()
 
 
-def _traceable(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone() if tensor.is_inference() else tensor
+def traceable(tensor: torch.Tensor) -> torch.Tensor:
+    """Autograd can save it, and leaves no gradient on the user's own."""
+    return tensor.clone() if tensor.is_inference() else tensor.detach()
+
+
+@torch.inference_mode(False)
+def traceable_runner(module: GraphModule, constants: Values) -> Runner:
+    stored = {node: attribute(module, node) for node in module.graph.find_nodes(op="get_attr")} | constants
+    return Runner(
+        module, constants={n: traceable(each) for n, each in stored.items() if isinstance(each, torch.Tensor)}
+    )
 
 
 def _backward(values: Values, directions: Values) -> Values:
@@ -92,7 +98,7 @@ def goal_values(
     return run
 
 
-def _power_of_goals(module: GraphModule, samples: Iterable[Sequence[torch.Tensor]]) -> dict[Node, float]:
+def power_of_goals(module: GraphModule, samples: Iterable[Sequence[torch.Tensor]]) -> dict[Node, float]:
     """For one sample, and about the mean, which carries no news. Goals that are always zero are left out."""
     results = list(map(goal_values(Runner(module), goals(module)), islice(samples, 8)))
     powers = {}

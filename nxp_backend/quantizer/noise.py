@@ -2,7 +2,7 @@
 
 A gain spreads a channel over more of its tensor's steps, and shrinks the weights that read it. The sum of both noises
 is convex in the logarithms of the gains. A soft maximum stands for the range, so a channel comes near the end of it
-only as far as its sensitivity earns that, and the others keep room for unseen data.
+only as far as its sensitivity earns that.
 """
 
 from collections.abc import Iterable
@@ -16,8 +16,9 @@ from .layers import Layer
 from .profile import Profile
 from .scheme import Scale, Scheme
 
-_POWER = 8  # of the norm that stands for a maximum
-_ROUNDS = 40
+_POWER, _RANGE_POWER = 8, 20  # of the norms that stand for the largest weight, and for the end of a range
+_LEFT_BY_ROUNDING = 0.25  # of the weights' noise, once their errors make up for each other
+_ROUNDS = 100
 _MOST_GAIN = 1024.0
 _TINY = 1e-300
 
@@ -43,7 +44,7 @@ class _Weights:
 
     def _for_peaks(self, peaks: torch.Tensor, gains: torch.Tensor) -> torch.Tensor:
         driven = (self.variance * gains[self.inputs] ** 2).sum(1, keepdim=True)
-        return (peaks**2 * driven * self.sensitivity).sum() / (12 * 127**2)
+        return (peaks**2 * driven * self.sensitivity).sum() / (12 * 127**2) * _LEFT_BY_ROUNDING
 
 
 class NoiseModel:
@@ -86,7 +87,7 @@ class NoiseModel:
             with torch.enable_grad():
                 added, saved = torch.autograd.grad(self._soft_total(rising, falling), (rising, falling))
             floor = 1e-9 * (added * gains).mean() / gains + _TINY
-            gains = gains * ((floor - saved) / (floor + added)).nan_to_num(1) ** (1 / (_POWER + 2))
+            gains = gains * ((floor - saved) / (floor + added)).nan_to_num(1) ** (1 / (_RANGE_POWER + 2))
             gains[PINNED] = 1
             gains = self._under_ceilings(gains.clamp(1 / _MOST_GAIN, _MOST_GAIN))
         return gains
@@ -117,8 +118,8 @@ class NoiseModel:
         return steps.where(self._fixed == 0, self._fixed) ** 2 / 12 * weights
 
     def _soft_total(self, rising: torch.Tensor, falling: torch.Tensor) -> torch.Tensor:
-        powers = self._zeros().index_add(1, self._scale, (self._reach * rising[self._numbers]) ** _POWER)
-        total = self._rounding_noise((powers + _TINY) ** (1 / _POWER), falling).sum()
+        powers = self._zeros().index_add(1, self._scale, (self._reach * rising[self._numbers]) ** _RANGE_POWER)
+        total = self._rounding_noise((powers + _TINY) ** (1 / _RANGE_POWER), falling).sum()
         for layer, weights in self._weights.items():
             per_channel = self.scheme.weights[layer.weight] is not None
             if weights.powers.shape[2] > 1 or not per_channel:  # a depthwise layer takes any gains for free

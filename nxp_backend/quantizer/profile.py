@@ -13,7 +13,7 @@ from ..converters.registry import Kind
 from ..fx.nodes import example, first_input
 from ..fx.runner import Runner
 from ..progress import track
-from .channels import Channels, clamp_bounds
+from .channels import Channels, clamp_bounds, rectified_sum
 from .gradients import Values, probe
 from .layers import Layer
 from .ranges import Range
@@ -80,10 +80,18 @@ def _reach(recipe: Recipe, tensors: list[Node], channels: Channels, data: Subset
     for node in tensors:  # what a clamp hides says how near a silent channel came to firing
         watched[first_input(node) if node in clamps else node].append(node)
 
+    summands = {node for node in tensors if node not in clamps and rectified_sum(node, recipe.scheme)}
+    waiting: Values = {}
+
     def note(source: Node, value: Any) -> Any:
         for node in watched.get(source, ()):
-            low, high = (by_channel(side, value, channels.numbers.get(node)) for side in (torch.amin, torch.amax))
-            extremes[node].add(torch.stack([-low, high]))
+            if node in summands:
+                waiting[node] = value
+            else:
+                extremes[node].add(value, value, channels.numbers.get(node))
+        for node in filter(summands.__contains__, source.all_input_nodes):
+            own = waiting.pop(node)
+            extremes[node].add(own - value.clamp(max=0), own, channels.numbers.get(node))
         return value
 
     runner = Runner(recipe.module)
@@ -116,8 +124,8 @@ class _Extremes:
         self.largest = torch.tensor(-torch.inf, dtype=torch.float64)
         self.sum = self.squares = torch.zeros((), dtype=torch.float64)
 
-    def add(self, sides: torch.Tensor) -> None:
-        sides = sides.double()
+    def add(self, lows: torch.Tensor, highs: torch.Tensor, numbers: torch.Tensor | None) -> None:
+        sides = torch.stack([-by_channel(torch.amin, lows, numbers), by_channel(torch.amax, highs, numbers)]).double()
         self.count += 1
         self.largest, self.sum, self.squares = self.largest.maximum(sides), self.sum + sides, self.squares + sides**2
 
@@ -126,7 +134,7 @@ class _Extremes:
         mean = self.sum / self.count
         deviation = (self.squares / self.count - mean**2).clamp(min=0).sqrt()
         places, widest = size / mean.shape[1], self.largest.amax(1, keepdim=True)
-        deviations = (1.25 + 2 * places**-0.25) * (1 + 4 / self.count)
+        deviations = (2 + 2 * places**-0.25) * (1 + 4 / self.count)
         likely = (mean + deviations * deviation).maximum(_LEAST_REACH * self.largest.sum(0))
         likely = likely.maximum(widest * max(1 - self.count * places / _ENOUGH_VALUES, 0))
         return likely.minimum(_MOST_HEADROOM * widest).maximum(self.largest)

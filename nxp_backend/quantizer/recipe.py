@@ -66,10 +66,13 @@ class Recipe:
     def biases(self) -> dict[Node, torch.Tensor]:
         return {layer.bias: self.constants[layer.bias] + self.shifts.get(layer.node, 0) for layer in self.layers}
 
-    def runner(self) -> Runner:
-        """Has the quantized constants. Its caller rounds the activations."""
+    def quantized_constants(self) -> dict[Node, torch.Tensor]:
         operands = {n: self.rounded(n, self.constants[n]) for n in self.scheme.scale_of if n in self.constants}
-        return Runner(self.module, constants=operands | self.real_weights() | self.biases())
+        return operands | self.real_weights() | self.biases()
+
+    def runner(self) -> Runner:
+        """Its caller rounds the activations."""
+        return Runner(self.module, constants=self.quantized_constants())
 
 
 def plain(module: GraphModule, constants: Constants, scheme: Scheme, ranges: Mapping[Node, Range]) -> Recipe:

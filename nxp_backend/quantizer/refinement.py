@@ -8,7 +8,7 @@ from functools import partial
 from ..fx.runner import Runner
 from ..progress import track
 from ..targets import Target
-from .biases import corrected
+from .biases import tuned
 from .diagnosis import Noise, in_step
 from .equalization import equalized
 from .gradients import goal_values, goals
@@ -23,11 +23,14 @@ _MOST_FITTED, _MOST_HELD_BACK = 128, 16
 # Room for unseen data costs a little on data like the calibration's, and is worth that much. But the fewer the samples,
 # the less a channel's range can be trusted, and with a handful equalization has to win clearly.
 _ROOM_DB, _DOUBT_DB = 1.5, 6.0
+_COPIES_DB = 0.3  # what tuning gains on smooth images, the held-back ones may not show
 
 
 def refined(recipe: Recipe, target: Target, calibration: Subset, widen: Step | None) -> tuple[Recipe, Subset]:
     """The best recipe, and the samples that it was judged on."""
     fit, held_back = calibration.split(min(max(len(calibration) // 5, 2), _MOST_HELD_BACK))
+    real, fit = fit, fit.with_faded_copies()
+    for_copies = _COPIES_DB if len(fit) > len(real) else 0.0
     fit = fit.spread(_MOST_FITTED)
     recipe = replace(recipe, layers=find_layers(recipe.scheme, recipe.constants))
     # Each with how many decibels it may cost.
@@ -35,7 +38,7 @@ def refined(recipe: Recipe, target: Target, calibration: Subset, widen: Step | N
         (partial(equalized, target=target, data=calibration), _ROOM_DB - _DOUBT_DB / len(held_back)),
         (compensated, 0.0),
         *([(widen, math.inf)] if widen else []),
-        (corrected, 0.0),
+        (tuned, for_copies),
     ]
     score = _decibels(recipe, held_back)
     for step, allowance in steps:

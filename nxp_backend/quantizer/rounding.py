@@ -22,8 +22,12 @@ _WIDEST = 1152  # inputs that make up for each other, which keeps time and memor
 _BLOCK = 64
 _DAMPING = 0.01
 _SHRINK = 0.1
+# The bias makes up for the error on the mean input, but on other data the mean is a little different.
+_DRIFT = 0.05
+# An error that is the same all over a sample does not average out in later layers, so it counts this much more.
+_WHOLE_SAMPLE = 3.0
 # With few weights to a scale, a slightly coarser one often happens to fit them much better.
-_FEW_WEIGHTS, _COARSER = 64, torch.linspace(1, 1.15, 16)
+_FEW_WEIGHTS, _COARSER = 64, torch.linspace(1, 1.4, 64)
 
 
 def compensated(recipe: Recipe, samples: Subset) -> Recipe:
@@ -44,10 +48,14 @@ def compensated(recipe: Recipe, samples: Subset) -> Recipe:
     runner = Runner(recipe.module)
     for sample in track(samples, "Measuring layer inputs"):
         runner(sample, note)
-    weights = dict(recipe.weights)
+    weights, shifts = dict(recipe.weights), {}
     for layer in track(list(moments), "Rounding weights"):
-        weights[layer.weight] = _round_layer(layer, recipe, moments.pop(layer).damped())
-    return replace(recipe, weights=weights)
+        seen = moments.pop(layer)
+        exact = layer.grouped(recipe.constants[layer.weight]) * layer.weight_gains(recipe.gains)
+        rounded = weights[layer.weight] = _round_layer(layer, exact, weights[layer.weight].scales, seen.damped())
+        missing = (exact - layer.grouped(rounded.real)).flatten(2) @ seen.mean.mT
+        shifts[layer.node] = missing.flatten() / recipe.gains.get(layer.node, torch.ones(1)).flatten()
+    return replace(recipe, weights=weights, shifts=shifts)
 
 
 def _in_parts(matrix: torch.Tensor) -> torch.Tensor:
@@ -64,15 +72,24 @@ class _Moments:
         width = layer.grouped(recipe.constants[layer.weight])[0, 0].numel()
         self.places = -(-max(8 * min(width, _WIDEST), 2048) // samples)  # from each sample
         self.rows, self.pending, self.sums = 0, list[torch.Tensor](), torch.zeros(())
+        self.means = list[torch.Tensor]()
+
+    @property
+    def mean(self) -> torch.Tensor:
+        return torch.cat(self.means, 1).mean(1, keepdim=True)
 
     def add(self, x: torch.Tensor) -> None:
         self.pending.append(self.layer.patches(x, self.places))
+        self.means.append(self.pending[-1].mean(1, keepdim=True))
         if sum(each.shape[1] for each in self.pending) >= 128:
             self._flush()
 
     def damped(self) -> torch.Tensor:
         """The fewer rows there were, the less the inputs are trusted to move together."""
         self._flush()
+        mean, apart = _in_parts(self.mean), _in_parts(torch.cat(self.means, 1) - self.mean)
+        self.sums.baddbmm_(mean.mT, mean, alpha=-(1 - _DRIFT) * self.rows)
+        self.sums.baddbmm_(apart.mT, apart, alpha=_WHOLE_SAMPLE * self.rows / len(self.means))
         diagonal = self.sums.diagonal(dim1=1, dim2=2)
         diagonal *= 1 + _SHRINK * diagonal.shape[1] / self.rows
         diagonal += _DAMPING * diagonal.mean(1, keepdim=True) + 1e-30
@@ -85,9 +102,8 @@ class _Moments:
             self.rows, self.pending = self.rows + rows.shape[1], []
 
 
-def _round_layer(layer: Layer, recipe: Recipe, moments: torch.Tensor) -> Rounded:
-    grouped = layer.grouped(recipe.constants[layer.weight]) * layer.weight_gains(recipe.gains)
-    matrix, scales = grouped.flatten(2), recipe.weights[layer.weight].scales
+def _round_layer(layer: Layer, grouped: torch.Tensor, scales: torch.Tensor, moments: torch.Tensor) -> Rounded:
+    matrix = grouped.flatten(2)
     groups, outputs, width = matrix.shape
     steps = matrix / scales.flatten().expand(groups * outputs).reshape(groups, outputs, 1)
     if width <= _FEW_WEIGHTS and scales.numel() == groups * outputs:

@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 from ..fx.functional import stores
 from ..fx.nodes import first_input
 from ..samples import Samples
+from .fading import faded, is_image
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +18,7 @@ class Subset(Sequence[list[torch.Tensor]]):
     """For a model with state the samples are one stream, so a part of them is always an unbroken run."""
 
     samples: Samples
-    indices: Sequence[int]
+    indices: Sequence[int]  # past the last sample, they count on through its faded copies
     is_stream: bool
 
     @classmethod
@@ -28,10 +29,17 @@ class Subset(Sequence[list[torch.Tensor]]):
         return len(self.indices)
 
     def __getitem__(self, position: Any) -> Any:
-        return self.samples[self.indices[position]]
+        is_copy, index = divmod(self.indices[position], len(self.samples))
+        return [faded(x, index) if is_copy and is_image(x) else x for x in self.samples[index]]
 
     def __iter__(self) -> Iterator[list[torch.Tensor]]:
-        return map(self.samples.__getitem__, self.indices)
+        return map(self.__getitem__, range(len(self)))
+
+    def with_faded_copies(self) -> "Subset":
+        """Twice as many, if they hold images."""
+        if self.is_stream or not any(map(is_image, self[0])):
+            return self
+        return replace(self, indices=[*self.indices, *(index + len(self.samples) for index in self.indices)])
 
     def spread(self, count: int) -> "Subset":
         """At most `count` samples, from all over."""
@@ -42,7 +50,12 @@ class Subset(Sequence[list[torch.Tensor]]):
         order = self._shuffled()
         return replace(self, indices=sorted(order[:-held_back])), replace(self, indices=sorted(order[-held_back:]))
 
+    def rounds(self, count: int) -> list[int]:
+        """The positions of all the samples, `count` times over, each time in another order."""
+        generator = torch.Generator().manual_seed(0)
+        shuffled = torch.cat([torch.randperm(len(self), generator=generator) for _ in range(count)])
+        return [*range(len(self))] * count if self.is_stream else shuffled.tolist()
+
     def _shuffled(self) -> list[int]:
         # Not every n-th, because data often cycles through its classes or sources.
-        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(0)).tolist()
-        return list(self.indices) if self.is_stream else [self.indices[position] for position in order]
+        return [self.indices[position] for position in self.rounds(1)]

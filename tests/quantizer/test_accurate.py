@@ -12,8 +12,9 @@ import nxp_backend
 from benchmarks.zoo import samples
 from nxp_backend.fx.runner import Runner
 from nxp_backend.quantizer import equalization, refinement
-from nxp_backend.quantizer.biases import corrected
+from nxp_backend.quantizer.biases import tuned
 from nxp_backend.quantizer.encodings import nearest
+from nxp_backend.quantizer.fading import faded
 from nxp_backend.quantizer.layers import find_layers
 from nxp_backend.quantizer.rounding import compensated
 from nxp_backend.targets import get_target
@@ -124,7 +125,7 @@ def test_equalization_recovers_skewed_channels(name):
 def test_without_its_rounding_the_equalized_graph_computes_the_same(name, monkeypatch):
     """The integers of the weights still round, so this is checked to their precision, with activations in float."""
     monkeypatch.setattr(refinement, "_ROOM_DB", torch.inf)
-    monkeypatch.setattr(refinement, "corrected", lambda recipe, _: recipe)
+    monkeypatch.setattr(refinement, "tuned", lambda recipe, _: recipe)
     model, data = {**SKEWED, **PINNED}[name], samples(IMAGE, 8)
     module = nxp_backend.quantize(model, data, min_sqnr_db=None)
     pairs = [node for node in module.graph.nodes if ".quantize_per_tensor" in str(node.target)]
@@ -182,7 +183,6 @@ def test_a_channel_that_rests_at_one_value_gets_a_step_there(monkeypatch):
         tuned = equalization.equalized(recipe, calibration, get_target("imx93"), calibration)
         return (tuned.rounded(tensor, rest := first.bias.detach().view(1, -1, 1, 1)) - rest).norm()
 
-    monkeypatch.setattr(equalization, "_MOST_INSURANCE", 0)
     with_tuning = miss()
     monkeypatch.setattr(equalization, "aligned", lambda module, model, gains, *_: gains)
     assert with_tuning < miss() / 2
@@ -233,18 +233,63 @@ def test_bias_correction_removes_the_error_in_the_mean():
     model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.Conv2d(32, 8, 1))
     data = [(x + 20,) for (x,) in samples(IMAGE, 8)]
     recipe, calibration = plain_recipe(model, data)
+    rounded = compensated(recipe, calibration)
     errors = [
         torch.cat([each.runner()(sample)[0] - model(*sample) for sample in data]).mean((0, 2, 3)).norm()
-        for each in (recipe, corrected(recipe, calibration))
+        for each in (recipe, replace(rounded, shifts={}), rounded)
     ]
-    assert errors[1] < errors[0] / 4
+    assert errors[2] < min(errors[:2]) / 4
+
+
+def test_bias_tuning_cancels_errors_that_add_up_in_the_outputs():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(1, 8, 1), nn.ReLU(), nn.Conv2d(8, 16, 12))
+    model[2].weight.data = torch.randn(16, 8, 1, 1).repeat(1, 1, 12, 12) / 144
+    data = samples([(1, 1, 12, 12)], 96)
+    recipe, calibration = plain_recipe(model, data[:64])
+    first, last = recipe.layers
+    recipe = replace(recipe, shifts={first.node: torch.full((8,), recipe.encoding(last.source).scale / 8)})
+    errors = [
+        torch.cat([each.runner()(sample, each.observe)[0] - model(*sample) for sample in data[64:]]).mean(0).norm()
+        for each in (recipe, tuned(recipe, calibration))
+    ]
+    assert errors[1] < errors[0] / 1.5
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_a_summand_is_clipped_where_the_relu_after_the_sum_hides_it():
+    torch.manual_seed(0)
+    skip, branch, last = nn.Conv2d(3, 8, 1), nn.Conv2d(3, 8, 1), nn.Conv2d(8, 4, 1)
+    with torch.no_grad():  # it goes far below zero, and is above for one value in six
+        branch.weight.mul_(10), branch.bias.copy_(-branch.weight.flatten(1).norm(dim=1))
+    model = Function(lambda skip, branch, last, x: last((skip(x).relu() + branch(x)).relu()), skip, branch, last)
+    compiled = compiled_for(model, count=32)
+    assert_whole(compiled)
+    (total,) = (node for node in compiled.partitions[0].plan.graph.nodes if node.op == "ADD")
+    assert total.inputs[1].q.zero_point < -40
+    assert decibels(model, compiled) > 30
+    (layer,) = (layer for layer in compiled.diagnose().layers if layer.module == "layers.1")
+    assert layer.clipped == 0 and layer.sqnr_db > 30
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_faded_copies_are_smoother_and_keep_to_their_images_values(layout):
+    generator = torch.Generator().manual_seed(0)
+    pixels = torch.randint(256, (2, 3, 21, 16), generator=generator) / torch.tensor([57.0, 58, 59]).view(3, 1, 1)
+    image = pixels.contiguous(memory_format=layout)
+    copies = [faded(image, seed) for seed in range(16)]
+    for copy in copies:
+        assert copy.stride() == image.stride()
+        assert all(torch.isin(*planes).all() for planes in zip(copy.flatten(0, 1), image.flatten(0, 1)))
+    assert torch.stack(copies).diff().std() < image.diff().std() / 2
+    assert torch.equal(faded(image, 0), copies[0])
 
 
 def test_a_step_that_hurts_is_dropped(monkeypatch):
     model = SKEWED["relu"]
-    monkeypatch.setattr(refinement, "corrected", lambda recipe, _: recipe)
+    monkeypatch.setattr(refinement, "tuned", lambda recipe, _: recipe)
     without = compiled_for(model).partitions[0].tflite
-    monkeypatch.setattr(refinement, "corrected", lambda r, _: replace(r, shifts={r.layers[-1].node: torch.ones(4)}))
+    monkeypatch.setattr(refinement, "tuned", lambda r, _: replace(r, shifts={r.layers[-1].node: torch.ones(4)}))
     assert compiled_for(model).partitions[0].tflite == without
 
 
@@ -271,6 +316,10 @@ UNUSUAL = {
     "the_same_sample": (SKEWED["relu6"], samples(IMAGE, 1) * 8),
     "all_zero": (nn.Sequential(nn.Linear(4, 4, False), nn.ReLU(), nn.Linear(4, 2, False)), [(torch.zeros(1, 4),)] * 8),
     "no_layers": (Function(lambda x: x.relu() + x), samples([(5,)], 8)),
+    "images_and_more": (
+        Function(lambda a, x, mask, gain: a(x * mask).mean((2, 3)) * gain, nn.Conv2d(3, 4, 3)),
+        [(x, (x[:, :1] > 0).float(), x[0, 0, 0, :4]) for (x,) in samples([(1, 3, 16, 17)], 8)],
+    ),
     "unbatched": (nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 2)), samples([(4,)], 8)),
     "nothing_for_the_npu": (Function(lambda x: x.cumprod(0)), samples([(5,)], 8)),
     "no_derivative": (

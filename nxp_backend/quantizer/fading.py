@@ -1,0 +1,24 @@
+"""Smooth, faint copies of images. Rounding errors add up where an image is flat, and calibration data seldom is."""
+
+import torch
+import torch.nn.functional as F
+
+_SMALLEST_SIDE = 16
+_LEAST_CONTRAST = 0.1
+_BLURS = 1, 2, 4, 8
+
+
+def is_image(x: torch.Tensor) -> bool:
+    return x.is_floating_point() and x.dim() == 4 and min(x.shape[2:]) >= _SMALLEST_SIDE
+
+
+def faded(image: torch.Tensor, seed: int) -> torch.Tensor:
+    """Each channel keeps to values that it had, so a mask stays a mask, and nothing is out of range."""
+    generator, places = torch.Generator().manual_seed(seed), image.flatten(2)
+    blur, is_tinted, contrast = torch.rand(3, generator=generator).tolist()
+    blurred = F.interpolate(F.avg_pool2d(image, _BLURS[int(blur * len(_BLURS))]), image.shape[2:], mode="bilinear")
+    chosen = torch.randint(places.shape[2], (1, places.shape[1] if is_tinted < 0.5 else 1, 1), generator=generator)
+    wanted = blurred.flatten(2).lerp(places.take_along_dim(chosen, 2), 1 - _LEAST_CONTRAST**contrast)
+    levels = places.contiguous().sort().values
+    nearest = torch.searchsorted((levels[..., 1:] + levels[..., :-1]) / 2, wanted.contiguous())
+    return torch.empty_like(image).copy_(levels.gather(2, nearest).view(image.shape))
