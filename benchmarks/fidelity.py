@@ -1,6 +1,6 @@
 """How well pretrained classifiers keep the float model's answers, through the simulator, beside the peers.
 
-usage: python -m benchmarks.fidelity [--target T] [--effort E] [--activations A] [--cycles] [TIMM_MODEL...]
+usage: python -m benchmarks.fidelity [--target T] [--effort E] [--activations A] [--cycles] [--seed N] [TIMM_MODEL...]
 """
 
 import argparse
@@ -37,9 +37,10 @@ def main() -> None:
     parser.add_argument("--effort", default="accurate")
     parser.add_argument("--activations", default="int8")
     parser.add_argument("--cycles", action="store_true", help="also ask Vela")
+    parser.add_argument("--seed", type=int, default=0, help="of the calibration crops")
     options = vars(parser.parse_args())
-    names, cycles = options.pop("models"), options.pop("cycles")
-    calibration = channels_last(photos.crops(photos.CALIBRATION, 64))
+    names, cycles, seed = map(options.pop, ("models", "cycles", "seed"))
+    calibration = channels_last(photos.crops(photos.CALIBRATION, 64, seed))
     evaluation = channels_last(photos.crops(photos.EVALUATION, 192, 1))
     for name in names:
         model = photos.load(name)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 _SMALLEST_SIDE = 16
 _LEAST_CONTRAST = 0.1
 _BLURS = 1, 2, 4, 8
+_LEVELS = 4096  # enough to meet the common ones of an 8-bit image
 
 
 def is_image(x: torch.Tensor) -> bool:
@@ -19,6 +20,6 @@ def faded(image: torch.Tensor, seed: int) -> torch.Tensor:
     blurred = F.interpolate(F.avg_pool2d(image, _BLURS[int(blur * len(_BLURS))]), image.shape[2:], mode="bilinear")
     chosen = torch.randint(places.shape[2], (1, places.shape[1] if is_tinted < 0.5 else 1, 1), generator=generator)
     wanted = blurred.flatten(2).lerp(places.take_along_dim(chosen, 2), 1 - _LEAST_CONTRAST**contrast)
-    levels = places.contiguous().sort().values
+    levels = places[..., torch.randperm(places.shape[2], generator=generator)[:_LEVELS]].contiguous().sort().values
     nearest = torch.searchsorted((levels[..., 1:] + levels[..., :-1]) / 2, wanted.contiguous())
     return torch.empty_like(image).copy_(levels.gather(2, nearest).view(image.shape))

@@ -8,7 +8,6 @@ from functools import partial
 from ..fx.runner import Runner
 from ..progress import track
 from ..targets import Target
-from .biases import tuned
 from .diagnosis import Noise, in_step
 from .equalization import equalized
 from .gradients import goal_values, goals
@@ -16,6 +15,7 @@ from .layers import find_layers
 from .recipe import Recipe
 from .rounding import compensated
 from .subsets import Subset
+from .tuning import tuned
 
 Step = Callable[[Recipe, Subset], Recipe]
 FEWEST_SAMPLES = 6
@@ -29,16 +29,14 @@ _COPIES_DB = 0.3  # what tuning gains on smooth images, the held-back ones may n
 def refined(recipe: Recipe, target: Target, calibration: Subset, widen: Step | None) -> tuple[Recipe, Subset]:
     """The best recipe, and the samples that it was judged on."""
     fit, held_back = calibration.split(min(max(len(calibration) // 5, 2), _MOST_HELD_BACK))
-    real, fit = fit, fit.with_faded_copies()
-    for_copies = _COPIES_DB if len(fit) > len(real) else 0.0
-    fit = fit.spread(_MOST_FITTED)
+    fit = fit.with_faded_copies().spread(_MOST_FITTED)
     recipe = replace(recipe, layers=find_layers(recipe.scheme, recipe.constants))
     # Each with how many decibels it may cost.
     steps: list[tuple[Step, float]] = [
         (partial(equalized, target=target, data=calibration), _ROOM_DB - _DOUBT_DB / len(held_back)),
         (compensated, 0.0),
         *([(widen, math.inf)] if widen else []),
-        (tuned, for_copies),
+        (tuned, _COPIES_DB * fit.can_fade),
     ]
     score = _decibels(recipe, held_back)
     for step, allowance in steps:

@@ -12,6 +12,8 @@ from ..fx.nodes import first_input
 from ..samples import Samples
 from .fading import faded, is_image
 
+_ORIGINAL_EVERY = 3
+
 
 @dataclass(frozen=True, eq=False)
 class Subset(Sequence[list[torch.Tensor]]):
@@ -29,17 +31,29 @@ class Subset(Sequence[list[torch.Tensor]]):
         return len(self.indices)
 
     def __getitem__(self, position: Any) -> Any:
-        is_copy, index = divmod(self.indices[position], len(self.samples))
-        return [faded(x, index) if is_copy and is_image(x) else x for x in self.samples[index]]
+        number = self.indices[position]
+        is_copy, index = divmod(number, len(self.samples))
+        return [faded(x, number) if is_copy and is_image(x) else x for x in self.samples[index]]
 
     def __iter__(self) -> Iterator[list[torch.Tensor]]:
         return map(self.__getitem__, range(len(self)))
 
+    @property
+    def can_fade(self) -> bool:
+        return not self.is_stream and any(map(is_image, self[0]))
+
     def with_faded_copies(self) -> "Subset":
-        """Twice as many, if they hold images."""
-        if self.is_stream or not any(map(is_image, self[0])):
-            return self
-        return replace(self, indices=[*self.indices, *(index + len(self.samples) for index in self.indices)])
+        copies = [index + len(self.samples) for index in self.indices] if self.can_fade else []
+        return replace(self, indices=[*self.indices, *copies])
+
+    def repeated(self, count: int) -> "Subset":
+        """`count` samples, round after round. Of images, most are faded copies, and no two of those are the same."""
+        stride = len(self.samples)
+        originals = replace(self, indices=sorted({index % stride for index in self.indices}))
+        order = [index for seed in range(-(-count // len(originals))) for index in originals._shuffled(seed)][:count]
+        if self.can_fade:
+            order = [index + stride * turn * bool(turn % _ORIGINAL_EVERY) for turn, index in enumerate(order)]
+        return replace(self, indices=order)
 
     def spread(self, count: int) -> "Subset":
         """At most `count` samples, from all over."""
@@ -50,12 +64,7 @@ class Subset(Sequence[list[torch.Tensor]]):
         order = self._shuffled()
         return replace(self, indices=sorted(order[:-held_back])), replace(self, indices=sorted(order[-held_back:]))
 
-    def rounds(self, count: int) -> list[int]:
-        """The positions of all the samples, `count` times over, each time in another order."""
-        generator = torch.Generator().manual_seed(0)
-        shuffled = torch.cat([torch.randperm(len(self), generator=generator) for _ in range(count)])
-        return [*range(len(self))] * count if self.is_stream else shuffled.tolist()
-
-    def _shuffled(self) -> list[int]:
+    def _shuffled(self, seed: int = 0) -> list[int]:
         # Not every n-th, because data often cycles through its classes or sources.
-        return [self.indices[position] for position in self.rounds(1)]
+        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed)).tolist()
+        return list(self.indices) if self.is_stream else [self.indices[position] for position in order]

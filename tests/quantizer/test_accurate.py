@@ -12,11 +12,12 @@ import nxp_backend
 from benchmarks.zoo import samples
 from nxp_backend.fx.runner import Runner
 from nxp_backend.quantizer import equalization, refinement
-from nxp_backend.quantizer.biases import tuned
+from nxp_backend.quantizer.emission import emit
 from nxp_backend.quantizer.encodings import nearest
 from nxp_backend.quantizer.fading import faded
 from nxp_backend.quantizer.layers import find_layers
 from nxp_backend.quantizer.rounding import compensated
+from nxp_backend.quantizer.tuning import tuned
 from nxp_backend.targets import get_target
 
 from ..harness import (
@@ -255,6 +256,20 @@ def test_bias_tuning_cancels_errors_that_add_up_in_the_outputs():
     ]
     assert errors[1] < errors[0] / 1.5
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_tuning_takes_back_an_error_in_the_weight_scales():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 1))
+    data = samples(IMAGE, 72)
+    recipe, calibration = plain_recipe(model, data[:64])
+    weights = {node: replace(each, scales=each.scales * 1.008) for node, each in recipe.weights.items()}
+    recipe = replace(recipe, weights=weights)
+    errors = [
+        sum((emit(each)(*sample) - model(*sample)).square().sum() for sample in data[64:])
+        for each in (recipe, tuned(recipe, calibration))
+    ]
+    assert errors[1] < errors[0] / 1.5
 
 
 def test_a_summand_is_clipped_where_the_relu_after_the_sum_hides_it():

@@ -1,0 +1,118 @@
+"""Tunes every layer's biases and weight scales together, by gradient descent on the error in the outputs.
+
+Rounding noise does not only scatter the outputs. A network takes it for texture, and that moves them one way. Matching
+each layer's mean is no cure: it is led by the places that a ReLU hides, and in a deep network those shifts feed on each
+other and shrink the outputs.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ..fx.nodes import example
+from ..fx.runner import Runner
+from ..progress import track
+from .gradients import Values, goal_values, power_of_goals, traceable, traceable_runner
+from .layers import Layer
+from .recipe import Recipe
+from .subsets import Subset
+
+_PASSES_PER_SAMPLE, _FEWEST_PASSES, _MOST_PASSES = 8, 128, 1024
+# Work is counted in multiply-adds, and not timed, so that the result does not depend on the machine's speed.
+_MOST_WORK, _WORK_PER_VALUE, _WORK_PER_OPERATOR = 7e11, 60, 7e5
+_BATCH, _WARM_UP = 4, 5
+_BIAS_RATE = 0.005  # of the step that a layer's result is rounded to
+_SCALE_RATE = 1.5e-4
+
+
+@torch.enable_grad()
+def tuned(recipe: Recipe, samples: Subset) -> Recipe:
+    power = power_of_goals(recipe.module, samples)
+    if not recipe.layers or not power:
+        return recipe
+    knobs = {layer.node: _Knobs(layer, recipe) for layer in recipe.layers}
+    got: Values = {}
+
+    def observe(node: Node, value: Any) -> Any:
+        if node in knobs:
+            value = knobs[node](value)
+        if node in recipe.scheme.scale_of:
+            value = _Rounding.apply(value, recipe, node)
+        if node in power:
+            got[node] = value
+        return value
+
+    reference = goal_values(Runner(recipe.module), power)
+    runner = traceable_runner(recipe.module, recipe.quantized_constants())
+    passes = samples.repeated(_passes(recipe, len(samples)))
+    optimizer = torch.optim.Adam([each.turns for each in knobs.values()], betas=(0.9, 0.99), foreach=True)
+    for number, sample in enumerate(track(passes, "Tuning biases and scales"), start=1):
+        with torch.random.fork_rng(devices=[]):  # a model that draws random numbers draws the same ones twice
+            expected = reference(sample)
+        runner.differentiably(list(map(traceable, sample)), observe)
+        errors = [(got[goal] - expected[goal]).nan_to_num(0, 0, 0).flatten() / power[goal] ** 0.5 for goal in power]
+        try:
+            torch.cat(errors).norm().backward()  # not squared, so that no one sample decides
+        except RuntimeError:  # a CPU operator has no derivative
+            return recipe
+        if number % _BATCH == 0:
+            optimizer.param_groups[0]["lr"] = min(number / _BATCH / _WARM_UP, 1 - number / len(passes))
+            optimizer.step()
+            optimizer.zero_grad()
+    return _with_knobs(recipe, list(knobs.values()))
+
+
+def _passes(recipe: Recipe, samples: int) -> int:
+    work = sum(
+        example(layer.node).numel() * example(layer.weight).numel() / example(layer.bias).numel()
+        for layer in recipe.layers
+    )
+    work += sum(_WORK_PER_VALUE * example(tensor).numel() + _WORK_PER_OPERATOR for tensor in recipe.scheme.scale_of)
+    return min(_PASSES_PER_SAMPLE * samples, max(int(_MOST_WORK / work), _FEWEST_PASSES), _MOST_PASSES)
+
+
+class _Knobs:
+    """A shift and a stretch for each channel of a layer's result. Weights with one scale in all cannot stretch."""
+
+    def __init__(self, layer: Layer, recipe: Recipe) -> None:
+        self.layer, self.stretches = layer, recipe.scheme.weights[layer.weight] is not None
+        stored = layer.node if layer.node in recipe.scheme.scale_of else next(iter(layer.node.users))
+        self.steps = recipe.encoding(stored).scale / recipe.gains.get(stored, torch.ones(1)).flatten()
+        self.turns = torch.zeros(2, example(layer.bias).numel(), requires_grad=True)
+
+    @property
+    def shift(self) -> torch.Tensor:
+        return self.turns[0] * (_BIAS_RATE * self.steps)
+
+    @property
+    def stretch(self) -> torch.Tensor:
+        return 1 + self.turns[1] * (_SCALE_RATE * self.stretches)
+
+    def __call__(self, value: torch.Tensor) -> torch.Tensor:
+        return self.layer.along_channels(self.shift).addcmul(value, self.layer.along_channels(self.stretch))
+
+
+@torch.no_grad()
+def _with_knobs(recipe: Recipe, knobs: list[_Knobs]) -> Recipe:
+    weights, biases, shifts = dict(recipe.weights), recipe.biases(), {}
+    for each in knobs:
+        layer, rounded = each.layer, weights[each.layer.weight]
+        each.turns.nan_to_num_(0)
+        shifts[layer.node] = biases[layer.bias] * each.stretch + each.shift - recipe.constants[layer.bias]
+        if each.stretches:
+            weights[layer.weight] = replace(rounded, scales=rounded.scales * each.stretch.view(rounded.scales.shape))
+    return replace(recipe, weights=weights, shifts=shifts)
+
+
+class _Rounding(torch.autograd.Function):
+    """The gradient passes as if nothing were rounded."""
+
+    @staticmethod
+    def forward(_: Any, value: torch.Tensor, recipe: Recipe, tensor: Node) -> torch.Tensor:
+        return recipe.rounded(tensor, value)
+
+    @staticmethod
+    def backward(_: Any, *gradients: Any) -> Any:
+        return *gradients, None, None
