@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils import _pytree as pytree
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import nxp_backend
 from benchmarks.judge import IMX93 as VELA_OPTIONS
@@ -121,6 +122,19 @@ def test_layers_around_a_steep_function_stay_on_the_npu_in_an_export_script():
     assert "aten.log" in on_cpu and on_cpu.count("aten.linear") == 1
     loaded = nxp_backend.load(pte)
     assert_close(float_results(model, data), [loaded.run(*sample) for sample in data], decibels=20)
+
+
+def test_an_export_scripts_ranges_are_from_before_a_write_and_last_through_a_checkpoint():
+    model = Function(lambda layer, x: (layer(x.log()), x.add_(1))[0], nn.Linear(16, 16))
+    data = [(x.abs() ** 4 + 1e-6,) for (x,) in samples([(2, 16)], 8)]
+    calibrated, restored = (
+        prepare_pt2e(torch.export.export(model, (data[0][0].clone(),)).module(), nxp_backend.NxpQuantizer())
+        for _ in range(2)
+    )
+    for (x,) in data:
+        calibrated(x.clone())
+    restored.load_state_dict(calibrated.state_dict())
+    assert_close(float_results(model, data), float_results(convert_pt2e(restored), data), decibels=30)
 
 
 def test_every_registered_operator_has_a_case():

@@ -10,11 +10,11 @@ _LEVELS = 4096  # enough to meet the common ones of an 8-bit image
 
 
 def is_image(x: torch.Tensor) -> bool:
-    return x.is_floating_point() and x.dim() == 4 and min(x.shape[2:]) >= _SMALLEST_SIDE
+    return x.is_floating_point() and x.dim() == 4 and x.numel() > 0 and min(x.shape[2:]) >= _SMALLEST_SIDE
 
 
 def faded(image: torch.Tensor, seed: int) -> torch.Tensor:
-    """Each channel keeps to values that it had, so a mask stays a mask, and nothing is out of range."""
+    """Each channel keeps to values that it had. An image with too few to fade, such as a mask, stays as it is."""
     generator, places = torch.Generator().manual_seed(seed), image.flatten(2)
     blur, is_tinted, contrast = torch.rand(3, generator=generator).tolist()
     blurred = F.interpolate(F.avg_pool2d(image, _BLURS[int(blur * len(_BLURS))]), image.shape[2:], mode="bilinear")
@@ -22,4 +22,7 @@ def faded(image: torch.Tensor, seed: int) -> torch.Tensor:
     wanted = blurred.flatten(2).lerp(places.take_along_dim(chosen, 2), 1 - _LEAST_CONTRAST**contrast)
     levels = places[..., torch.randperm(places.shape[2], generator=generator)[:_LEVELS]].contiguous().sort().values
     nearest = torch.searchsorted((levels[..., 1:] + levels[..., :-1]) / 2, wanted.contiguous())
-    return torch.empty_like(image).copy_(levels.gather(2, nearest).view(image.shape))
+    copy = levels.gather(2, nearest)
+    if (copy - wanted).square().mean() >= wanted.var(2).mean() / 2:
+        return image
+    return torch.empty_like(image).copy_(copy.view(image.shape))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from ..errors import DataError
 from ..fx.runner import Runner
 from ..progress import track
 from ..targets import Target
@@ -29,14 +30,15 @@ _COPIES_DB = 0.3  # what tuning gains on smooth images, the held-back ones may n
 def refined(recipe: Recipe, target: Target, calibration: Subset, widen: Step | None) -> tuple[Recipe, Subset]:
     """The best recipe, and the samples that it was judged on."""
     fit, held_back = calibration.split(min(max(len(calibration) // 5, 2), _MOST_HELD_BACK))
-    fit = fit.with_faded_copies().spread(_MOST_FITTED)
+    varied = fit.with_faded_copies().spread(_MOST_FITTED)
+    fit = varied if varied.has_copies and _runs_on(recipe, varied) else fit.spread(_MOST_FITTED)
     recipe = replace(recipe, layers=find_layers(recipe.scheme, recipe.constants))
     # Each with how many decibels it may cost.
     steps: list[tuple[Step, float]] = [
         (partial(equalized, target=target, data=calibration), _ROOM_DB - _DOUBT_DB / len(held_back)),
         (compensated, 0.0),
         *([(widen, math.inf)] if widen else []),
-        (tuned, _COPIES_DB * fit.can_fade),
+        (tuned, _COPIES_DB * fit.has_copies),
     ]
     score = _decibels(recipe, held_back)
     for step, allowance in steps:
@@ -44,6 +46,17 @@ def refined(recipe: Recipe, target: Target, calibration: Subset, widen: Step | N
         if (reached := _decibels(candidate, held_back)) + allowance > score:
             recipe, score = candidate, reached
     return recipe, held_back
+
+
+def _runs_on(recipe: Recipe, samples: Subset) -> bool:
+    """Made-up samples can break what a model takes for granted, such as that some pixel is bright."""
+    run = goal_values(Runner(recipe.module), goals(recipe.module))
+    try:
+        return all(
+            value.isfinite().all() for sample in track(samples, "Trying faded copies") for value in run(sample).values()
+        )
+    except DataError:
+        return False
 
 
 def _decibels(recipe: Recipe, samples: Subset) -> float:

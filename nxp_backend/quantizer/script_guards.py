@@ -10,7 +10,7 @@ from ..converters.fragile import may_be_fragile
 from ..fx.constants import Constants
 from ..fx.nodes import first_input, float_reason, is_float, remember
 from .convert_hooks import on_convert
-from .ranges import Range, constant_ranges, hull, leave_ruinous_in_float, range_of
+from .ranges import constant_ranges, hull, leave_ruinous_in_float, range_of
 
 _NAME = "_ranges"
 
@@ -22,35 +22,38 @@ class _Recorder(PlaceholderObserver):
 
     def __init__(self, count: int) -> None:
         super().__init__(torch.float32)  # so `convert_pt2e` just drops it
-        self.seen: list[Range | None] = [None] * count
+        self.seen = torch.nn.Buffer(torch.tensor([torch.inf, -torch.inf]).repeat(count, 1))
 
-    def forward(self, _: object, *tensors: torch.Tensor) -> None:
-        for index, tensor in enumerate(tensors):
-            if tensor.numel():
-                self.seen[index] = hull([range_of(tensor.detach()), self.seen[index]])
+    def forward(self, tensor: torch.Tensor, index: int) -> None:
+        if tensor.numel():
+            self.seen[index] = torch.tensor(hull([range_of(tensor.detach()), tuple(self.seen[index].tolist())]))
 
 
 def guard_ranges(module: GraphModule) -> None:
     graph = module.graph
     if any(map(may_be_fragile, graph.nodes)):
-        constants = Constants(module)
+        constants, last_input = Constants(module), graph.find_nodes(op="placeholder")[-1]
         tensors = [node for node in graph.nodes if is_float(node) and node not in constants]
         module.add_module(_NAME, _Recorder(len(tensors)))
-        with graph.inserting_before(graph.output_node()):
-            graph.call_module(_NAME, (graph.get_attr(_NAME), *tensors))
+        for index, tensor in enumerate(tensors):  # each at once, before a store can overwrite it
+            with graph.inserting_after(last_input if tensor.op == "placeholder" else tensor):
+                graph.call_module(_NAME, (tensor, index))
         on_convert(module, "_guards", _settle, first=True)
 
 
 def _settle(module: GraphModule) -> None:
-    (recorder,) = module.graph.find_nodes(op="call_module", target=_NAME)
-    tensors, recorder.args = recorder.args[1:], recorder.args[:1]
+    seen, recorded = module.get_buffer(f"{_NAME}.seen").tolist(), {}
+    for recorder in module.graph.find_nodes(op="call_module", target=_NAME):
+        recorded[first_input(recorder)] = seen[recorder.args[1]]
+        with module.graph.inserting_before(recorder):
+            recorder.args = (module.graph.get_attr(_NAME),)  # so that it no longer counts as a reader
     graph, twins = Graph(), dict[Node, Node]()
     for node in module.graph.nodes:
         is_observer = node.op == "call_module"
         twins[node] = twins[first_input(node)] if is_observer else graph.node_copy(node, twins.__getitem__)
     plain = GraphModule(module, graph)
     constants = Constants(plain)
-    ranges = {twins[node]: seen for node, seen in zip(tensors, getattr(module, _NAME).seen) if seen}
+    ranges = {twins[node]: (low, high) for node, (low, high) in recorded.items() if low <= high}
     ranges |= constant_ranges(plain, constants)
     leave_ruinous_in_float(plain, constants, ranges)
     for node in module.graph.nodes:

@@ -38,20 +38,21 @@ class Subset(Sequence[list[torch.Tensor]]):
     def __iter__(self) -> Iterator[list[torch.Tensor]]:
         return map(self.__getitem__, range(len(self)))
 
-    @property
-    def can_fade(self) -> bool:
-        return not self.is_stream and any(map(is_image, self[0]))
-
     def with_faded_copies(self) -> "Subset":
-        copies = [index + len(self.samples) for index in self.indices] if self.can_fade else []
-        return replace(self, indices=[*self.indices, *copies])
+        if self.is_stream or not any(map(is_image, self[0])):
+            return self
+        return replace(self, indices=[*self.indices, *(index + len(self.samples) for index in self.indices)])
+
+    @property
+    def has_copies(self) -> bool:
+        return max(self.indices) >= len(self.samples)
 
     def repeated(self, count: int) -> "Subset":
-        """`count` samples, round after round. Of images, most are faded copies, and no two of those are the same."""
+        """`count` samples, round after round. If it has copies, so are most of these, and no two are the same."""
         stride = len(self.samples)
         originals = replace(self, indices=sorted({index % stride for index in self.indices}))
         order = [index for seed in range(-(-count // len(originals))) for index in originals._shuffled(seed)][:count]
-        if self.can_fade:
+        if self.has_copies:
             order = [index + stride * turn * bool(turn % _ORIGINAL_EVERY) for turn, index in enumerate(order)]
         return replace(self, indices=order)
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ..errors import DataError
 from ..fx.nodes import example
 from ..fx.runner import Runner
 from ..progress import track
@@ -44,20 +45,28 @@ def tuned(recipe: Recipe, samples: Subset) -> Recipe:
             got[node] = value
         return value
 
-    reference = goal_values(Runner(recipe.module), power)
-    runner = traceable_runner(recipe.module, recipe.quantized_constants())
+    exact, runner = Runner(recipe.module), traceable_runner(recipe.module, recipe.quantized_constants())
+    reference = goal_values(exact, power)
     passes = samples.repeated(_passes(recipe, len(samples)))
     optimizer = torch.optim.Adam([each.turns for each in knobs.values()], betas=(0.9, 0.99), foreach=True)
     for number, sample in enumerate(track(passes, "Tuning biases and scales"), start=1):
-        with torch.random.fork_rng(devices=[]):  # a model that draws random numbers draws the same ones twice
-            expected = reference(sample)
-        runner.differentiably(list(map(traceable, sample)), observe)
+        if passes.indices[number - 1] == passes.indices[0]:  # or state would run on further than it ever did
+            exact.reset()
+            runner.reset()
+        try:
+            with torch.random.fork_rng(devices=[]):  # a model that draws random numbers draws the same ones twice
+                expected = reference(sample)
+            runner.differentiably(list(map(traceable, sample)), observe)
+        except DataError:  # only on a faded copy, or after rounding: an index may then be out of range
+            continue
         errors = [(got[goal] - expected[goal]).nan_to_num(0, 0, 0).flatten() / power[goal] ** 0.5 for goal in power]
         try:
             torch.cat(errors).norm().backward()  # not squared, so that no one sample decides
         except RuntimeError:  # a CPU operator has no derivative
             return recipe
         if number % _BATCH == 0:
+            for each in knobs.values():
+                each.forget_infinities()
             optimizer.param_groups[0]["lr"] = min(number / _BATCH / _WARM_UP, 1 - number / len(passes))
             optimizer.step()
             optimizer.zero_grad()
@@ -90,6 +99,11 @@ class _Knobs:
     def stretch(self) -> torch.Tensor:
         return 1 + self.turns[1] * (_SCALE_RATE * self.stretches)
 
+    def forget_infinities(self) -> None:
+        """A root of a value that rounded to zero has no derivative, and the optimizer would keep that for good."""
+        if self.turns.grad is not None:
+            self.turns.grad.nan_to_num_(0, 0, 0)
+
     def __call__(self, value: torch.Tensor) -> torch.Tensor:
         return self.layer.along_channels(self.shift).addcmul(value, self.layer.along_channels(self.stretch))
 
@@ -99,7 +113,6 @@ def _with_knobs(recipe: Recipe, knobs: list[_Knobs]) -> Recipe:
     weights, biases, shifts = dict(recipe.weights), recipe.biases(), {}
     for each in knobs:
         layer, rounded = each.layer, weights[each.layer.weight]
-        each.turns.nan_to_num_(0)
         shifts[layer.node] = biases[layer.bias] * each.stretch + each.shift - recipe.constants[layer.bias]
         if each.stretches:
             weights[layer.weight] = replace(rounded, scales=rounded.scales * each.stretch.view(rounded.scales.shape))

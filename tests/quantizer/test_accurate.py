@@ -264,12 +264,20 @@ def test_tuning_takes_back_an_error_in_the_weight_scales():
     data = samples(IMAGE, 72)
     recipe, calibration = plain_recipe(model, data[:64])
     weights = {node: replace(each, scales=each.scales * 1.008) for node, each in recipe.weights.items()}
-    recipe = replace(recipe, weights=weights)
-    errors = [
-        sum((emit(each)(*sample) - model(*sample)).square().sum() for sample in data[64:])
-        for each in (recipe, tuned(recipe, calibration))
-    ]
-    assert errors[1] < errors[0] / 1.5
+    spoilt = replace(recipe, weights=weights)
+    floor, before, after = (
+        sum((module(*sample) - model(*sample)).square().sum() for sample in data[64:])
+        for module in map(emit, (recipe, spoilt, tuned(spoilt, calibration)))
+    )
+    assert after - floor < (before - floor) / 4
+
+
+def test_tuning_goes_on_past_a_root_of_zero():
+    torch.manual_seed(0)
+    model = Function(lambda a, b, x: b(a(x).square().sqrt()), nn.Conv2d(3, 8, 1), nn.Conv2d(8, 4, 1))
+    recipe, calibration = plain_recipe(model, samples(IMAGE, 8))
+    shifts = tuned(recipe, calibration).shifts
+    assert all(shift.isfinite().all() for shift in shifts.values()) and shifts[recipe.layers[1].node].any()
 
 
 def test_a_summand_is_clipped_where_the_relu_after_the_sum_hides_it():
@@ -300,6 +308,21 @@ def test_faded_copies_are_smoother_and_keep_to_their_images_values(layout):
     assert torch.equal(faded(image, 0), copies[0])
 
 
+def test_a_mask_is_not_faded_away():
+    mask = torch.zeros(1, 1, 28, 28)
+    mask[..., 5:20, 13] = 1
+    assert all(faded(mask, seed).any() for seed in range(32))
+
+
+def test_a_model_that_needs_a_bright_pixel_is_fitted_without_faded_copies():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(1, 16, 5), nn.Conv2d(16, 4, 3)
+    model = Function(lambda a, b, x: b(a(x).relu()) * (x > 2).sum().div(20).log(), *layers)
+    recipe, calibration = plain_recipe(model, samples([(1, 1, 20, 20)], 16))
+    assert refinement._runs_on(recipe, calibration)
+    assert not refinement._runs_on(recipe, calibration.with_faded_copies())
+
+
 def test_a_step_that_hurts_is_dropped(monkeypatch):
     model = SKEWED["relu"]
     monkeypatch.setattr(refinement, "tuned", lambda recipe, _: recipe)
@@ -319,8 +342,25 @@ class Smoother(nn.Module):
         return self.state * 2
 
 
+class Positioned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(20, 4), nn.Linear(4, 2)
+        self.register_buffer("position", torch.zeros(1, dtype=torch.long))
+
+    def forward(self, x):
+        y = self.head(x + self.table(self.position))
+        self.position.add_(1)
+        return y
+
+
 torch.manual_seed(0)
 UNUSUAL = {
+    "counting": (Positioned(), samples([(1, 4)], 16)),
+    "an_empty_image": (
+        Function(lambda a, x, none: a(torch.cat([x, none], 1)), nn.Conv2d(3, 4, 3)),
+        samples([(1, 3, 16, 16), (1, 0, 16, 16)], 8),
+    ),
     "stateful": (Smoother(), samples([(1, 6)], 12)),
     "transformer": (nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), samples([(1, 5, 8)], 8)),
     "tokens": (
