@@ -21,9 +21,8 @@ from .scheme import Scale
 from .subsets import Subset
 
 _FACTORS = 1.03 ** torch.arange(-6.0, 18)
-_SURVEYED_SAMPLES, _PROBED_SAMPLES = 16, 96
+_SURVEYED_SAMPLES = 16
 _FEWEST_PLACES = 32  # for each channel in a sample, or no errors add up
-_NOISY_MODEL = 0.004  # 24 dB. Tuning uses up room for unseen data, which a quieter model needs more.
 _NOISY_SHARE = 0.03  # of all the predicted noise, that a tensor's channels have beyond their own
 # What clipping is expected to add on unseen data, for each unit of predicted noise.
 _RISKS = _FACTORS[:, None] ** 8 / 8
@@ -32,9 +31,7 @@ _RISKS = _FACTORS[:, None] ** 8 / 8
 def aligned(
     module: GraphModule, model: NoiseModel, gains: torch.Tensor, encodings: Mapping[Scale, Quantization], fit: Subset
 ) -> torch.Tensor:
-    channels, scheme, total = model.channels, model.scheme, model.activation_noise(gains).sum()
-    if total < _NOISY_MODEL:
-        return gains
+    channels, scheme = model.channels, model.scheme
 
     def losses(tensors: Iterable[Node], factors: torch.Tensor, samples: Subset) -> dict[Node, torch.Tensor]:
         """As [factor, channel]."""
@@ -60,12 +57,13 @@ def aligned(
         is_free[numbers] = False
     free = [node for node in scheme.scale_of if is_free[channels.of(node)].any() and scheme.rounds(node)]
     images = [node for node in free if example(node).numel() >= _FEWEST_PLACES * len(channels.of(node))]
-    is_tuned, least = torch.zeros_like(is_free), _NOISY_SHARE * total
+    is_tuned, least = torch.zeros_like(is_free), _NOISY_SHARE * model.activation_noise(gains).sum()
     for node, loss in losses(images, torch.ones(1), fit.spread(_SURVEYED_SAMPLES)).items():
         is_tuned[channels.of(node)] |= (loss - predicted(node)).relu().sum() > least
     is_tuned &= is_free
     tensors = [node for node in free if is_tuned[channels.of(node)].any()]
     totals = torch.zeros(len(_FACTORS), channels.count)
-    for node, loss in losses(tensors, _FACTORS, fit.spread(_PROBED_SAMPLES)).items():
+    # With few samples, the best of so many factors is mostly luck, and may well clip.
+    for node, loss in losses(tensors, _FACTORS, fit.repeated(2 * len(fit)) if fit.has_copies else fit).items():
         totals.index_add_(1, channels.of(node), loss + predicted(node) * _RISKS)
     return gains.where(~is_tuned, gains * _FACTORS[totals.argmin(0)])

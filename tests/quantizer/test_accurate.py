@@ -11,7 +11,7 @@ from torch import nn
 import nxp_backend
 from benchmarks.zoo import samples
 from nxp_backend.fx.runner import Runner
-from nxp_backend.quantizer import alignment, equalization, refinement
+from nxp_backend.quantizer import equalization, refinement
 from nxp_backend.quantizer.emission import emit
 from nxp_backend.quantizer.encodings import nearest
 from nxp_backend.quantizer.fading import faded
@@ -184,7 +184,6 @@ def test_a_channel_that_rests_at_one_value_gets_a_step_there(monkeypatch):
         tuned = equalization.equalized(recipe, calibration, get_target("imx93"), calibration)
         return (tuned.rounded(tensor, rest := first.bias.detach().view(1, -1, 1, 1)) - rest).norm()
 
-    monkeypatch.setattr(alignment, "_NOISY_MODEL", 0)
     with_tuning = miss()
     monkeypatch.setattr(equalization, "aligned", lambda module, model, gains, *_: gains)
     assert with_tuning < miss() / 2
