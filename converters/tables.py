@@ -4,6 +4,7 @@ Each candidate is built on the 256 inputs and simulated, so its error is measure
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 import numpy as np
 
@@ -20,13 +21,17 @@ SIGNED_UNIT_INTERVAL = Quantization.of(1 / 128, 0)
 MOST_STEPS = 2
 WIDE_UNIT_INTERVAL = Quantization.of(2**-15, bits=16)
 MOST_WIDE_STEPS = 32  # the int16 kernels interpolate in tables of their own
+# Errors that all go one way do not average out in the next layer. Most results are small, so it is those that count.
+_MOST_DRIFT = 1 / 8  # of a step, on average over a run of inputs
+_DRIFT_RUN = 16
+_SMALL_RESULT = 32  # steps from zero
 
 Function = Callable[[np.ndarray], np.ndarray]
 Candidate = Callable[[Builder, Tensor], Tensor]
 
 
 def look_up(b: Lowering, x: Value, function: Function) -> Value:
-    """The cheapest candidate within one step of `function`, or else the closest within `MOST_STEPS`."""
+    """The cheapest candidate within one step of `function` that does not drift, or else the next best."""
     if b.trial:
         return x
     wanted = b.wanted
@@ -38,25 +43,37 @@ def look_up(b: Lowering, x: Value, function: Function) -> Value:
         raise UnsupportedError("it gives NaN for every input")
     results = np.interp(real, real[defined], np.clip(results[defined], *wanted.dequantize(wanted.limits)))
     expected = wanted.quantize(results).astype(int)
-    errors, (near, most) = {}, (1, MOST_STEPS) if x.q.bits == 8 else (MOST_WIDE_STEPS // 2, MOST_WIDE_STEPS)
-    b.allowed_steps = max(b.allowed_steps, 1 if x.q.bits == 8 else most)  # in int16, only some inputs are tried
-    for candidate in _candidates(x.q, real, results, wanted):
-        probe = Builder(b.target.refusal)
-        try:
-            graph = probe.finish(probe.requantize(candidate(probe, probe.input(inputs.shape, x.q)), wanted))
-            error = np.abs(Evaluator(graph).run(inputs)[0] - expected)[defined].max()
-            if error <= near:
-                return x.holding(candidate(b, x.tensor))
-            errors[candidate] = error
-        except UnsupportedError:
-            continue
-    if not errors:
-        raise UnsupportedError(f"{b.target.name} has no int{x.q.bits} operator that comes near it")
-    best = min(errors, key=errors.__getitem__)
-    if errors[best] > most:
-        raise UnsupportedError(f"the closest form on {b.target.name} is {errors[best]} steps off, above {most}")
-    b.allowed_steps = max(b.allowed_steps, int(errors[best]))
-    return x.holding(best(b, x.tensor))
+    is_small = np.abs(expected - wanted.zero_point) <= _SMALL_RESULT
+    near, most = (1, MOST_STEPS) if x.q.bits == 8 else (MOST_WIDE_STEPS // 2, MOST_WIDE_STEPS)
+
+    def ramps(b: Builder, x: Tensor) -> Tensor:
+        return sum_of_ramps(b, x, results / wanted.scale + wanted.zero_point, wanted)
+
+    def best_first() -> Iterator[tuple[int, Candidate]]:
+        flawed = []
+        for candidate in (*_candidates(x.q, real, results, wanted), ramps):
+            probe = Builder(b.target.refusal)
+            try:
+                graph = probe.finish(probe.requantize(candidate(probe, probe.input(inputs.shape, x.q)), wanted))
+            except UnsupportedError:
+                continue
+            errors = (Evaluator(graph).run(inputs)[0] - expected) * defined
+            steps = max(int(np.abs(errors).max()), near)
+            drift = np.abs(np.convolve(errors * is_small, np.ones(_DRIFT_RUN))).max() / _DRIFT_RUN
+            if steps == near and drift <= near * _MOST_DRIFT and candidate is not ramps:
+                yield steps, candidate
+            else:  # ramps cost many times as much as the others
+                flawed.append((steps, candidate is ramps, drift, candidate))
+        yield from ((each[0], each[-1]) for each in sorted(flawed, key=lambda each: each[:-1]))
+
+    for steps, candidate in best_first():
+        if steps > most:
+            raise UnsupportedError(f"the closest form on {b.target.name} is {steps} steps off, above {most}")
+        with suppress(UnsupportedError):  # what suits 256 values may not suit the tensor's size
+            y = candidate(b, x.tensor)
+            b.allowed_steps = max(b.allowed_steps, steps if x.q.bits == 8 else most)  # int16 has untried inputs
+            return x.holding(y)
+    raise UnsupportedError(f"{b.target.name} has no int{x.q.bits} operator that comes near it")
 
 
 def _candidates(
@@ -91,7 +108,6 @@ def _candidates(
     yield gated(lambda b, x: x)
     yield gated(lambda b, x: scale_channels(b, x, 1.702, 0, Quantization.of(source.scale * 1.702, source.zero_point)))
     yield gated(_logit_of_normal_distribution)
-    yield lambda b, x: sum_of_ramps(b, x, levels, wanted)
 
 
 def _logit_of_normal_distribution(b: Builder, x: Tensor) -> Tensor:

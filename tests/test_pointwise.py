@@ -63,6 +63,16 @@ def test_gelu_needs_no_ramps_and_a_smooth_function_few():
     assert max(tensor.size for tensor in steps_off(F.elu, (-4, 4))[1].tensors) <= 256 * 10
 
 
+@pytest.mark.parametrize("top", [6, 12, 25, 50])
+def test_gelu_is_not_off_in_one_direction_where_most_values_lie(top):
+    """`x * sigmoid(1.702 * x)` is within a step too, but its tail is 0.02 too low, which a wide layer adds up."""
+    source, wanted = covering(-3.5, top), covering(-0.17, top)
+    real = source.dequantize(EVERY_INPUT)
+    (got,) = run_micro(write(lowered(F.gelu, source, wanted)), EVERY_INPUT, arena_size=1 << 20)
+    errors = got.astype(int) - wanted.quantize(F.gelu(torch.from_numpy(real)).numpy())
+    assert abs(errors[real < 0].mean()) <= 1 / 8
+
+
 def test_a_function_that_is_too_far_off_is_refused():
     wide = Quantization.of(1 / 8192, bits=16)
     with pytest.raises(UnsupportedError, match="steps off, above"):
