@@ -105,6 +105,12 @@ def stand_in(graph: Graph, value: Any, dtype: torch.dtype | None = None) -> Any:
         return FakeTensor(mode, meta, torch.device("cpu"))
 
 
+def is_square(node: Node) -> bool:
+    if node.target is aten.mul.Tensor:
+        return node.args[0] is node.args[1]
+    return node.target is aten.square.default or (node.target is aten.pow.Tensor_Scalar and node.args[1:] == (2,))
+
+
 def derive(parent: Node, function: Callable[..., Any], *args: Any, like: Any, **kwargs: Any) -> Node:
     """A new node at the graph's insertion point, which reports `parent`'s place in the model as its own."""
     node = parent.graph.call_function(function, args, kwargs)

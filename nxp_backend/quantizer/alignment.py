@@ -55,7 +55,8 @@ def aligned(
     is_free = torch.ones(channels.count, dtype=torch.bool)
     for numbers in (torch.tensor(PINNED), *map(channels.of, channels.ceilings)):
         is_free[numbers] = False
-    free = [node for node in scheme.scale_of if is_free[channels.of(node)].any() and scheme.rounds(node)]
+    computed = [node for node in scheme.scale_of if node in scheme.operands and scheme.rounds(node)]
+    free = [node for node in computed if is_free[channels.of(node)].any()]
     images = [node for node in free if example(node).numel() >= _FEWEST_PLACES * len(channels.of(node))]
     is_tuned, least = torch.zeros_like(is_free), _NOISY_SHARE * model.activation_noise(gains).sum()
     for node, loss in losses(images, torch.ones(1), fit.spread(_SURVEYED_SAMPLES)).items():

@@ -1,31 +1,17 @@
-"""Which channels can be multiplied by a gain that the layers around them take back, and which must share one.
-
-A layer can give each channel of its result any positive gain. That passes through whatever commutes with it, such as
-ReLU, pooling, a concatenation, a residual sum or a squeeze-and-excite product, until another layer divides it out.
-A channel that reaches anything else is pinned at a gain of 1.
-"""
+"""Which gain each channel of each tensor has, and which gains depend on an extra operator."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.utils import _pytree as pytree
 
-from ..converters.driver import rule_of
-from ..converters.registry import Kind
-from ..fx.nodes import arguments, aten, example, first_input, is_float, is_getitem, operator_name
+from ..fx.nodes import aten, example
 from ..fx.runner import call
-from .layers import Layer
 from .scheme import Scheme
 
 PINNED = 0
-_MOST_CHANNELS = 1 << 16
-_HOMOGENEOUS = {"relu", "leaky_relu", "prelu", "abs", "neg"}
-_SUMS = {"add", "sub", "maximum", "minimum"}
-_REDUCTIONS = {"mean", "sum", "amax", "amin"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +27,10 @@ class Channels:
     # Each product with one factor for each channel, and its two operands. One more operator, on the factors alone,
     # gives the product gains of its own.
     excitations: dict[Node, tuple[Node, Node]]
+    # What it takes to get gains through a norm, at one more operator each: a statistic over the channels reads a copy
+    # without them, or with others that suit its squares, and the mean is multiplied by them before it is subtracted.
+    statistics: list[Node]
+    spreads: dict[Node, Node]  # each sum, and its operand that is the same for all channels
 
     def of(self, node: Node) -> torch.Tensor:
         return self.numbers.get(node, torch.tensor(PINNED)).flatten()
@@ -54,16 +44,6 @@ class Channels:
             while (leaders != leaders[leaders]).any():
                 leaders = leaders[leaders]
         return replace(self, numbers={node: leaders[each] for node, each in self.numbers.items()})
-
-
-def trace_channels(scheme: Scheme, layers: Iterable[Layer]) -> Channels:
-    tracer = _Tracer(scheme, {layer.node: layer for layer in layers})
-    for node in scheme.operators:
-        tracer.visit(node)
-    for node in list(tracer.numbers):
-        if any(user not in scheme.operands for user in node.users):
-            tracer.pin(node)
-    return tracer.result()
 
 
 def clamp_bounds(node: Node) -> tuple[float, float]:
@@ -84,148 +64,3 @@ def rectified_sum(tensor: Node, scheme: Scheme) -> Node | None:
     is_fused = total in scheme.operands and total not in scheme.scale_of
     is_rectified = is_fused and clamp_bounds(next(iter(total.users)))[0] == 0
     return total if is_rectified and len(total.all_input_nodes) == 2 else None
-
-
-class _Tracer:
-    def __init__(self, scheme: Scheme, layers: Mapping[Node, Layer]) -> None:
-        self.scheme, self.layers = scheme, layers
-        self.numbers: dict[Node, Any] = {}  # a tensor that is not here is pinned
-        self.count = PINNED + 1
-        self.ties = list[tuple[torch.Tensor, torch.Tensor]]()
-        self.ceilings: dict[Node, float] = {}
-        self.gates: list[Node] = []
-        self.excitations: dict[Node, tuple[Node, Node]] = {}
-
-    def visit(self, node: Node) -> None:
-        if layer := self.layers.get(node):
-            self._start_afresh(layer)
-        elif any(source in self.numbers for source in node.all_input_nodes):
-            if (numbers := self._through(node)) is not None:
-                self.numbers[node] = numbers
-            elif not self._is_gate(node):
-                for source in node.all_input_nodes:
-                    self.pin(source)
-
-    def pin(self, node: Node) -> None:
-        for numbers in pytree.tree_leaves(self.numbers.get(node, [])):
-            self.ties.append((numbers, torch.tensor(PINNED)))
-
-    def result(self) -> Channels:
-        tensors = {node: each for node, each in self.numbers.items() if isinstance(each, torch.Tensor)}
-        tied = Channels(tensors, self.count, {}, [], {}).tied(self.ties)
-        free = {node: each for node, each in tied.numbers.items() if (each != PINNED).any()}
-        excitations = {node: operands for node, operands in self.excitations.items() if node in free}
-        return Channels(
-            # Factors are pinned, but their ranges are needed channel by channel.
-            free | {factors: torch.full_like(free[node], PINNED) for node, (_, factors) in excitations.items()},
-            self.count,
-            {node: top for node, top in self.ceilings.items() if node in free},
-            [gate for gate in self.gates if first_input(gate) in free],
-            excitations,
-        )
-
-    def _start_afresh(self, layer: Layer) -> None:
-        given = self.numbers.get(layer.source)
-        if (
-            given is not None
-            and not given.numel() == given.shape[layer.axis] == example(layer.source).shape[layer.axis]
-        ):
-            self.pin(layer.source)
-        self.numbers[layer.node] = layer.along_channels(self._new(example(layer.node).shape[layer.axis]))
-
-    def _new(self, count: int) -> torch.Tensor:
-        self.count += count
-        return torch.arange(self.count - count, self.count)
-
-    def _through(self, node: Node) -> Any:
-        """The numbers of the node's result, or None if gains do not commute with it."""
-        if is_getitem(node):
-            return self.numbers[first_input(node)][node.args[1]]
-        name, kind = operator_name(node).removeprefix("aten."), rule_of(node).kind
-        first = self.numbers.get(first_input(node))
-        if name in _SUMS:
-            return self._sum(node)
-        if name == "mul":
-            return self._product(node)
-        if name == "constant_pad_nd":
-            given = arguments(node)
-            return None if given["value"] else _if_uniform(first, range(-(len(given["pad"]) // 2), 0))
-        if kind in (Kind.MOVES, Kind.RENAMES):
-            return self._moved(node)
-        if first is None or not is_float(node):
-            return None
-        if name in _HOMOGENEOUS or (name == "hardswish" and self._is_gate(node)):
-            return first
-        if kind is Kind.CLAMPS:
-            low, high = clamp_bounds(node)
-            if low == 0 and 0 < high < math.inf:
-                self.ceilings[node] = high
-            return first if low == 0 and high > 0 else None
-        if "pool" in name or "upsample" in name:
-            return _if_uniform(first, [-1] if "1d" in name else [-2, -1] if "2d" in name else [-3, -2, -1])
-        if name in _REDUCTIONS and (axes := arguments(node).get("dim")) and _if_uniform(first, axes) is not None:
-            return first if arguments(node)["keepdim"] else first.squeeze(axes)
-        return None
-
-    def _is_gate(self, node: Node) -> bool:
-        x, name = first_input(node), operator_name(node)
-        multiplies_x = all(operator_name(u) == "aten.mul" and {*u.args} == {x, node} for u in node.users)
-        fits = name == "aten.hardswish" or (name == "aten.sigmoid" and multiplies_x)
-        if fits := fits and _is_per_channel(self.numbers.get(x), x):
-            self.gates.append(node)
-        return fits
-
-    def _widened(self, source: Any, node: Node) -> Any:
-        numbers = self.numbers.get(source)
-        return None if numbers is None else numbers[(None,) * (example(node).dim() - numbers.dim())]
-
-    def _sum(self, node: Node) -> torch.Tensor | None:
-        left, right = (self._widened(source, node) for source in node.args[:2])
-        if left is None or right is None or left.shape != right.shape:
-            return None
-        self.ties.append((left, right))
-        return left
-
-    def _product(self, node: Node) -> torch.Tensor | None:
-        """One factor carries its gains into the result, and the other is pinned."""
-        factors = sorted((n for n in node.all_input_nodes if n in self.numbers), key=lambda n: -example(n).numel())
-        if node.args[0] is node.args[1]:
-            return None
-        for lesser in factors[1:]:
-            self.pin(lesser)
-        numbers = self._widened(factors[0], node)
-        other = next((n for n in node.all_input_nodes if n is not factors[0]), factors[0])
-        if (
-            other in self.scheme.operands
-            and _is_per_channel(numbers, node)
-            and example(other).shape == numbers.shape != example(node).shape
-        ):
-            self.excitations[node] = factors[0], other
-            return self._new(numbers.numel()).view(numbers.shape)
-        return numbers
-
-    def _moved(self, node: Node) -> Any:
-        """Has the operator itself move the numbers."""
-        if not all(map(is_float, node.all_input_nodes)) and not all(n in self.numbers for n in node.all_input_nodes):
-            return None
-        pinned = torch.tensor(PINNED)
-        moved = call(node, lambda n: self.numbers.get(n, pinned).float().expand(example(n).shape).contiguous())
-        moved = pytree.tree_map(_collapsed, moved)
-        return moved if all(0 < each.numel() <= _MOST_CHANNELS for each in pytree.tree_leaves(moved)) else None
-
-
-def _is_per_channel(numbers: Any, node: Node) -> bool:
-    """Whether a depthwise convolution could change the node's gains."""
-    shape = example(node).shape
-    return numbers is not None and len(shape) in (3, 4) and numbers.numel() == numbers.shape[1] == shape[1]
-
-
-def _if_uniform(numbers: torch.Tensor | None, axes: Any) -> torch.Tensor | None:
-    return numbers if numbers is not None and all(numbers.shape[axis] == 1 for axis in axes) else None
-
-
-def _collapsed(numbers: torch.Tensor) -> torch.Tensor:
-    for axis in reversed(range(numbers.dim())):
-        if numbers.shape[axis] > 1 and (numbers == numbers.narrow(axis, 0, 1)).all():
-            numbers = numbers.narrow(axis, 0, 1)
-    return numbers.long()

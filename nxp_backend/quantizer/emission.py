@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ..fx.constants import Constants, remove_dead_nodes, remove_unused_constants
-from ..fx.nodes import aten, derive, example, first_input
+from ..fx.nodes import aten, derive, example, first_input, stand_in
 from ..fx.qdq import (
     DEQUANTIZE,
     DEQUANTIZE_CHANNELS,
@@ -19,7 +19,7 @@ from ..fx.qdq import (
 from ..ir import Quantization
 from ..partitioner.units import find_units
 from .encodings import Rounded, covering, held_by, nearest, wide
-from .recipe import Recipe
+from .recipe import Recipe, Rescaling
 
 _SIGMOID_REACH = 6.25  # beyond this, its int8 result no longer changes
 _SIGMOID_INPUT = Quantization.of(2**-11, bits=16)
@@ -38,9 +38,7 @@ def emit(recipe: Recipe) -> GraphModule:
     for tensor in scheme.scale_of:
         node, encoding = twins[tensor], recipe.encoding(tensor)
         if tensor in recipe.constants:
-            with module.graph.inserting_before(node):
-                stored = constants.add(torch.from_numpy(encoding.quantize(recipe.constants[tensor].numpy())))
-                decoded = derive(node, DEQUANTIZE, stored, *as_arguments(encoding), like=example(node))
+            decoded = _store(recipe.constants[tensor] * recipe.gains.get(tensor, 1), encoding, node, constants)
         else:
             decoded = round_trip(node, encoding)
         for reader in tensor.users:
@@ -49,12 +47,8 @@ def emit(recipe: Recipe) -> GraphModule:
     for gate in scheme.operators:
         if gate in recipe.split_gates:
             _split_gate(gate, twins[gate], recipe, constants)
-    for product, factors in recipe.rescaled_factors.items():
-        twin = twins[product]
-        operand = next(n for n in twin.all_input_nodes if example(n).shape == example(factors.operand).shape)
-        encoding = wide(factors.encoding) if recipe.encoding(factors.operand).bits == 16 else factors.encoding
-        scaled = _scale_channels(operand, twin, factors.ratios, 0, constants)
-        twin.replace_input_with(operand, round_trip(scaled, encoding))
+    for reader, rescaling in recipe.rescalings.items():
+        _rescale(twins[reader], rescaling, recipe.encoding(rescaling.operand).bits == 16, constants)
     remove_dead_nodes(module)
     if any(encoding.bits == 16 for encoding in recipe.encodings.values()):
         _match_widths(module)
@@ -72,6 +66,12 @@ def _copy(module: GraphModule) -> tuple[GraphModule, dict[Node, Node]]:
     twin = GraphModule(module, graph)
     twin.meta = dict(module.meta)
     return twin, twins
+
+
+def _store(value: torch.Tensor, encoding: Quantization, before: Node, constants: Constants) -> Node:
+    with before.graph.inserting_before(before):
+        stored = constants.add(torch.from_numpy(encoding.quantize(value.numpy())))
+        return derive(before, DEQUANTIZE, stored, *as_arguments(encoding), like=stand_in(before.graph, value))
 
 
 def _store_weights(node: Node, weights: Rounded, axis: int | None, constants: Constants) -> None:
@@ -106,14 +106,33 @@ def _split_gate(gate: Node, twin: Node, recipe: Recipe, constants: Constants) ->
         twin.replace_input_with(x, round_trip(_scale_channels(x, twin, 1 / gains, 0, constants), encoding))
 
 
+def _rescale(reader: Node, rescaling: Rescaling, is_wide: bool, constants: Constants) -> None:
+    x = next(n for n in reader.all_input_nodes if example(n).shape == example(rescaling.operand).shape)
+    ratios, shape = rescaling.ratios.flatten(), example(x).shape
+    if len(shape) in (3, 4) and rescaling.ratios.shape[1] == len(ratios):
+        scaled = _scale_channels(x, reader, ratios, 0, constants)
+    elif shape[-1] == 1:
+        with x.graph.inserting_before(reader):
+            weight = constants.add(ratios[:, None])
+            scaled = derive(reader, aten.linear.default, x, weight, like=example(x).new_empty(*shape[:-1], len(ratios)))
+        _store_weights(weight, nearest(ratios[:, None], None), None, constants)
+    else:  # rounding the ratios costs at most half a step of the product
+        encoding = covering(0, float(ratios.max()))
+        factors = _store(ratios, wide(encoding) if is_wide else encoding, reader, constants)
+        with x.graph.inserting_before(reader):
+            scaled = derive(reader, aten.mul.Tensor, x, factors, like=example(x))
+    reader.replace_input_with(x, round_trip(scaled, wide(rescaling.encoding) if is_wide else rescaling.encoding))
+
+
 def _scale_channels(x: Node, reader: Node, factors: torch.Tensor, offset: float, constants: Constants) -> Node:
-    """A 1x1 depthwise convolution with quantized weights, just before `reader`."""
-    spatial = example(x).dim() - 2
-    weight, ones = factors.reshape(-1, 1, *[1] * spatial), [1] * spatial
+    """A 1x1 convolution with quantized weights, just before `reader`. It is depthwise, unless `x` has one channel."""
+    batch, groups, *space = example(x).shape
+    ones, like = [1] * len(space), example(x).new_empty(batch, len(factors), *space)
+    weight = factors.reshape(-1, 1, *ones)
     with x.graph.inserting_before(reader):
         parameters = constants.add(weight), constants.add(torch.full_like(factors, offset))
-        convolve = aten.conv2d.default if spatial == 2 else aten.conv1d.default
-        scaled = derive(reader, convolve, x, *parameters, ones, [0] * spatial, ones, len(factors), like=example(x))
+        convolve = aten.conv2d.default if len(space) == 2 else aten.conv1d.default
+        scaled = derive(reader, convolve, x, *parameters, ones, [0] * len(space), ones, groups, like=like)
     _store_weights(parameters[0], nearest(weight, 0), 0, constants)
     return scaled
 

@@ -1,5 +1,6 @@
 """Chooses channel gains and ranges, and spends operators or flash where the predicted noise says that it pays."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -11,12 +12,14 @@ from ..fx.nodes import example, first_input
 from ..ir import Quantization
 from ..targets import Target
 from .alignment import aligned
-from .channels import PINNED, trace_channels
+from .channels import PINNED
+from .commuting import trace_channels
 from .encodings import covering, nearest
 from .layers import Layer
 from .noise import NoiseModel
 from .profile import profile
-from .recipe import Factors, Recipe
+from .recipe import Recipe
+from .rescaling import rescalings
 from .room import with_room
 from .scheme import averages, plan
 from .subsets import Subset
@@ -31,7 +34,7 @@ _BYTES_PER_AVERAGED_VALUE = 10  # a weight of 1, and a convolution's cycles in p
 
 def equalized(recipe: Recipe, fit: Subset, target: Target, data: Subset) -> Recipe:
     constants, layers = recipe.constants, recipe.layers
-    channels = trace_channels(recipe.scheme, layers)
+    channels = trace_channels(recipe.scheme, constants, layers)
     measured = profile(recipe, channels, data, fit)
     market = _Market(NoiseModel(recipe.scheme, constants, layers, channels, measured), layers)
     channels = channels.tied(market.declined_operators())
@@ -50,12 +53,6 @@ def equalized(recipe: Recipe, fit: Subset, target: Target, data: Subset) -> Reci
     for layer in layers:
         weight = layer.ungrouped(layer.grouped(constants[layer.weight]) * layer.weight_gains(gains))
         weights[layer.weight] = nearest(weight, scheme.weights[layer.weight])
-    rescaled = {}
-    for product, (x, factors) in channels.excitations.items():
-        if (channels.of(product) != channels.of(x)).any():
-            ratios = (best[channels.of(product)] / best[channels.of(x)]).float()
-            low, high = (measured.reach[factors] * ratios).amax(1).tolist()
-            rescaled[product] = Factors(factors, ratios, covering(-low, high))
     return replace(
         recipe,
         scheme=scheme,
@@ -63,7 +60,7 @@ def equalized(recipe: Recipe, fit: Subset, target: Target, data: Subset) -> Reci
         weights=weights,
         gains=gains,
         split_gates=frozenset(gate for gate in channels.gates if first_input(gate) in gains),
-        rescaled_factors=rescaled,
+        rescalings=dict(rescalings(recipe, channels, measured, best)),
     )
 
 
@@ -79,12 +76,19 @@ class _Market:
     def declined_operators(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """The ties between gains that come from doing without each extra operator that does not pay."""
         channels = self.model.channels
-        offers = [(channels.of(first_input(gate)), torch.tensor(PINNED), gate) for gate in channels.gates]
-        offers += [(channels.of(node), channels.of(x), factors) for node, (x, factors) in channels.excitations.items()]
+        offers = [(channels.of(first_input(gate)), torch.tensor(PINNED), [gate]) for gate in channels.gates]
+        offers += [(channels.of(node), channels.of(x), [each]) for node, (x, each) in channels.excitations.items()]
+        norms = defaultdict(list)  # all those on one residual stream stand or fall together
+        for node in (*channels.statistics, *channels.spreads):
+            source = node if node in channels.spreads else first_input(node)
+            norms[tuple(channels.of(source).tolist()) if source in channels.numbers else node].append((node, source))
+        for pairs in norms.values():
+            numbers = torch.cat([channels.of(node) for pair in pairs for node in pair]).unique()
+            offers.append((numbers, torch.tensor(PINNED), [source for _, source in pairs]))
         for numbers, others, worked_on in offers:
             tied = self.gains.index_put((numbers,), self.gains[others])
             before, after = self.model.activation_noise(tied), self.model.activation_noise(self.gains)
-            touched, cost = before != after, example(worked_on).numel() / self.activation_bytes
+            touched, cost = before != after, sum(example(n).numel() for n in worked_on) / self.activation_bytes
             if not self._pays(float(before[touched].sum()), float(after[touched].sum()), cost, is_made=True):
                 self.gains = tied
                 yield numbers, others

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from ..converters.convolution import per_axis
+from ..converters.pointwise import is_uniform
 from ..fx.constants import Constants
 from ..fx.nodes import arguments, example, operator_name
 from .scheme import Scheme
@@ -88,6 +89,7 @@ def find_layers(scheme: Scheme, constants: Constants) -> tuple[Layer, ...]:
     """Gives each layer a bias of its own, with a value for every channel. That changes no result.
 
     Layers that have the same weights, such as the steps of a recurrent one, are left out: the file stores those once.
+    A norm's means are not, because they have few weights and must take back their input's gains.
     """
     digests = {node: zlib.crc32(constants[node].contiguous().numpy().data) for node in scheme.weights}
     uses, layers = Counter(digests.values()), []
@@ -98,7 +100,9 @@ def find_layers(scheme: Scheme, constants: Constants) -> tuple[Layer, ...]:
         given = arguments(node)
         source, weight, bias = (given[argument] for argument in _ARGUMENTS[name])
         groups, is_transposed = given.get("groups", 1), given.get("transposed", "transpose" in name or name == "addmm")
-        if weight not in digests or uses[digests[weight]] > 1 or source in constants or (is_transposed and groups > 1):
+        if weight not in digests or source in constants or (is_transposed and groups > 1):
+            continue
+        if uses[digests[weight]] > 1 and not (len(constants[weight]) == 1 and is_uniform(constants[weight])):
             continue
         zeros = torch.zeros(example(weight).shape[int(is_transposed)])
         with node.graph.inserting_before(node):

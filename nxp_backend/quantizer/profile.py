@@ -62,9 +62,9 @@ def profile(recipe: Recipe, channels: Channels, data: Subset, fit: Subset) -> Pr
             outputs[layer] = outputs[layer] + layer.channel_means(gradient.square()) * places / len(samples)
     variances = {layer: (squares[layer] - means[layer].square()).clamp(min=0) for layer in squares}
     for node in filter(recipe.constants.__contains__, scheme.scale_of):
-        low, high = torch.aminmax(recipe.constants[node])
-        reach[node], sensitivity[node] = torch.stack([-low, high]).clamp(min=0)[:, None], torch.zeros(1)
-        most[node] = reach[node]
+        value = recipe.constants[node]
+        reach[node] = most[node] = _sides(value, value, channels.numbers.get(node)).clamp(min=0)
+        sensitivity[node] = torch.zeros(reach[node].shape[1])
     return Profile(reach, sensitivity, variances, outputs, most)
 
 
@@ -109,6 +109,10 @@ def _reach(recipe: Recipe, tensors: list[Node], channels: Channels, data: Subset
     return reach, most
 
 
+def _sides(lows: torch.Tensor, highs: torch.Tensor, numbers: torch.Tensor | None) -> torch.Tensor:
+    return torch.stack([-by_channel(torch.amin, lows, numbers), by_channel(torch.amax, highs, numbers)])
+
+
 def _within(sides: torch.Tensor, bounds: list[Range]) -> torch.Tensor:
     signs = torch.tensor([[-1], [1]])
     for low, high in bounds:
@@ -125,7 +129,7 @@ class _Extremes:
         self.sum = self.squares = torch.zeros((), dtype=torch.float64)
 
     def add(self, lows: torch.Tensor, highs: torch.Tensor, numbers: torch.Tensor | None) -> None:
-        sides = torch.stack([-by_channel(torch.amin, lows, numbers), by_channel(torch.amax, highs, numbers)]).double()
+        sides = _sides(lows, highs, numbers).double()
         self.count += 1
         self.largest, self.sum, self.squares = self.largest.maximum(sides), self.sum + sides, self.squares + sides**2
 

@@ -18,11 +18,11 @@ from .scheme import Scale, Scheme
 
 
 @dataclass(frozen=True, eq=False)
-class Factors:
-    """An operand with one value for each channel, and how it is rescaled to give a product gains of its own."""
+class Rescaling:
+    """One more operator, which gives an operand the gains that its reader needs."""
 
     operand: Node
-    ratios: torch.Tensor
+    ratios: torch.Tensor  # they broadcast against it
     encoding: Quantization
 
 
@@ -41,7 +41,7 @@ class Recipe:
     shifts: Mapping[Node, torch.Tensor] = field(default_factory=dict)  # what is added to each layer's bias
     # Each hardswish or sigmoid whose gate is computed apart, from a copy of its input without gains.
     split_gates: frozenset[Node] = frozenset()
-    rescaled_factors: Mapping[Node, Factors] = field(default_factory=dict)  # by the product that reads them
+    rescalings: Mapping[Node, Rescaling] = field(default_factory=dict)  # by reader
 
     def encoding(self, tensor: Node) -> Quantization:
         return self.encodings[self.scheme.scale_of[tensor]]

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from ..fx.constants import Constants, remove_dead_nodes
-from ..fx.nodes import aten, example, first_input, float_reason, operator_of
+from ..fx.nodes import aten, example, first_input, float_reason, is_square, operator_of
 from ..fx.runner import call
 from ..fx.tracing import Expansion
 from .ranges import Range
@@ -56,9 +56,8 @@ def _norm_around(root: Node, constants: Constants) -> _Norm | None:
     if others or product.target is not aten.mul.Tensor or len(product.all_input_nodes) != 2:
         return None
     (x,) = (source for source in product.all_input_nodes if source is not root)
-    squaring = [(aten.mul.Tensor, (x, x)), (aten.square.default, (x,)), (aten.pow.Tensor_Scalar, (x, 2))]
     averaging, node = list[Node](), first_input(root)
-    while (node.target, node.args) not in squaring:
+    while not (is_square(node) and first_input(node) is x):
         sources = [source for source in node.all_input_nodes if source not in constants]
         is_affine = getattr(operator_of(node), "overloadpacket", None) in _AFFINE and node.args.count(node.args[0]) == 1
         if not is_affine or len(sources) != 1:
