@@ -48,7 +48,7 @@ def emit(recipe: Recipe) -> GraphModule:
         if gate in recipe.split_gates:
             _split_gate(gate, twins[gate], recipe, constants)
     for reader, rescaling in recipe.rescalings.items():
-        _rescale(twins[reader], rescaling, recipe.encoding(rescaling.operand).bits == 16, constants)
+        _rescale(twins[reader], rescaling, recipe.rescaled_encoding(rescaling), constants)
     remove_dead_nodes(module)
     if any(encoding.bits == 16 for encoding in recipe.encodings.values()):
         _match_widths(module)
@@ -106,7 +106,7 @@ def _split_gate(gate: Node, twin: Node, recipe: Recipe, constants: Constants) ->
         twin.replace_input_with(x, round_trip(_scale_channels(x, twin, 1 / gains, 0, constants), encoding))
 
 
-def _rescale(reader: Node, rescaling: Rescaling, is_wide: bool, constants: Constants) -> None:
+def _rescale(reader: Node, rescaling: Rescaling, encoding: Quantization, constants: Constants) -> None:
     x = next(n for n in reader.all_input_nodes if example(n).shape == example(rescaling.operand).shape)
     ratios, shape = rescaling.ratios.flatten(), example(x).shape
     if len(shape) in (3, 4) and rescaling.ratios.shape[1] == len(ratios):
@@ -115,13 +115,13 @@ def _rescale(reader: Node, rescaling: Rescaling, is_wide: bool, constants: Const
         with x.graph.inserting_before(reader):
             weight = constants.add(ratios[:, None])
             scaled = derive(reader, aten.linear.default, x, weight, like=example(x).new_empty(*shape[:-1], len(ratios)))
-        _store_weights(weight, nearest(ratios[:, None], None), None, constants)
+        _store_weights(weight, nearest(ratios[:, None], 0), 0, constants)
     else:  # rounding the ratios costs at most half a step of the product
-        encoding = covering(0, float(ratios.max()))
-        factors = _store(ratios, wide(encoding) if is_wide else encoding, reader, constants)
+        narrow = covering(0, float(ratios.max()))
+        factors = _store(ratios, wide(narrow) if encoding.bits == 16 else narrow, reader, constants)
         with x.graph.inserting_before(reader):
             scaled = derive(reader, aten.mul.Tensor, x, factors, like=example(x))
-    reader.replace_input_with(x, round_trip(scaled, wide(rescaling.encoding) if is_wide else rescaling.encoding))
+    reader.replace_input_with(x, round_trip(scaled, encoding))
 
 
 def _scale_channels(x: Node, reader: Node, factors: torch.Tensor, offset: float, constants: Constants) -> Node:

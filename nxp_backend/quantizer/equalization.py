@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
@@ -12,7 +13,7 @@ from ..fx.nodes import example, first_input
 from ..ir import Quantization
 from ..targets import Target
 from .alignment import aligned
-from .channels import PINNED
+from .channels import PINNED, Channels
 from .commuting import trace_channels
 from .encodings import covering, nearest
 from .layers import Layer
@@ -64,6 +65,28 @@ def equalized(recipe: Recipe, fit: Subset, target: Target, data: Subset) -> Reci
     )
 
 
+class _Offer(NamedTuple):
+    """Extra operators that set some gains free."""
+
+    numbers: torch.Tensor
+    otherwise: torch.Tensor  # what those are tied to without them
+    worked_on: Sequence[Node]
+    rounded_again: Sequence[Node] = ()  # they add about as much noise as these tensors have
+
+
+def _offers(channels: Channels) -> Iterator[_Offer]:
+    pinned = torch.tensor(PINNED)
+    yield from (_Offer(channels.of(first_input(gate)), pinned, [gate]) for gate in channels.gates)
+    yield from (_Offer(channels.of(node), channels.of(x), [each]) for node, (x, each) in channels.excitations.items())
+    streams = defaultdict(list)  # all the norms of a residual stream stand or fall together
+    for node in (*channels.statistics, *channels.spreads):
+        x = next(source for source in node.all_input_nodes if source is not channels.spreads.get(node))
+        streams[tuple(channels.of(x).tolist()) if x in channels.numbers else node].append((node, x))
+    for pairs in streams.values():
+        numbers = torch.cat([channels.of(node) for pair in pairs for node in pair]).unique()
+        yield _Offer(numbers, pinned, [x for _, x in pairs], [x for node, x in pairs if node in channels.spreads])
+
+
 class _Market:
     """A change pays if it removes most of the noise that it touches, and a larger share of all noise than it costs."""
 
@@ -75,23 +98,15 @@ class _Market:
 
     def declined_operators(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """The ties between gains that come from doing without each extra operator that does not pay."""
-        channels = self.model.channels
-        offers = [(channels.of(first_input(gate)), torch.tensor(PINNED), [gate]) for gate in channels.gates]
-        offers += [(channels.of(node), channels.of(x), [each]) for node, (x, each) in channels.excitations.items()]
-        norms = defaultdict(list)  # all those on one residual stream stand or fall together
-        for node in (*channels.statistics, *channels.spreads):
-            source = node if node in channels.spreads else first_input(node)
-            norms[tuple(channels.of(source).tolist()) if source in channels.numbers else node].append((node, source))
-        for pairs in norms.values():
-            numbers = torch.cat([channels.of(node) for pair in pairs for node in pair]).unique()
-            offers.append((numbers, torch.tensor(PINNED), [source for _, source in pairs]))
-        for numbers, others, worked_on in offers:
-            tied = self.gains.index_put((numbers,), self.gains[others])
+        for offer in _offers(self.model.channels):
+            tied = self.gains.index_put((offer.numbers,), self.gains[offer.otherwise])
             before, after = self.model.activation_noise(tied), self.model.activation_noise(self.gains)
-            touched, cost = before != after, sum(example(n).numel() for n in worked_on) / self.activation_bytes
-            if not self._pays(float(before[touched].sum()), float(after[touched].sum()), cost, is_made=True):
+            again = [self.model.scales.index(self.model.scheme.scale_of[node]) for node in offer.rounded_again]
+            touched, cost = before != after, sum(example(n).numel() for n in offer.worked_on) / self.activation_bytes
+            left = after[touched].sum() + after[again].sum()
+            if not self._pays(float(before[touched].sum()), float(left), cost, is_made=True):
                 self.gains = tied
-                yield numbers, others
+                yield offer.numbers, offer.otherwise
 
     def own_scale_pays(self, average: Node) -> bool:
         profile, gains = self.model.profile, self.gains[self.model.channels.of(average)]

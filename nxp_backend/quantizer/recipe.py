@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from ..fx.constants import Constants
-from ..fx.nodes import first_input
+from ..fx.nodes import first_input, operator_of
 from ..fx.runner import Runner
 from ..ir import Quantization
-from .encodings import Rounded, covering, nearest
+from .encodings import Rounded, covering, nearest, wide
 from .layers import Layer
 from .ranges import Range, hull, unsaturated
 from .scheme import Scale, Scheme
@@ -48,10 +49,10 @@ class Recipe:
 
     def rounded(self, tensor: Node, value: torch.Tensor) -> torch.Tensor:
         """What is left of `value` once it is stored as `tensor`."""
-        encoding = self.encoding(tensor)
-        low, high = (limit - encoding.zero_point for limit in encoding.limits)
-        step = encoding.scale / self.gains.get(tensor, 1)
-        return (value * (1 / step)).round_().clamp_(low, high).mul_(step)
+        return _rounded(value, self.encoding(tensor), self.gains.get(tensor, 1))
+
+    def rescaled_encoding(self, rescaling: Rescaling) -> Quantization:
+        return wide(rescaling.encoding) if self.encoding(rescaling.operand).bits == 16 else rescaling.encoding
 
     def observe(self, node: Node, value: Any) -> Any:
         """For `runner`, to round the activations."""
@@ -72,7 +73,20 @@ class Recipe:
 
     def runner(self) -> Runner:
         """Its caller rounds the activations."""
-        return Runner(self.module, constants=self.quantized_constants())
+        overrides = {reader: partial(self._read_rescaled, reader) for reader in self.rescalings}
+        return Runner(self.module, overrides, self.quantized_constants())
+
+    def _read_rescaled(self, reader: Node, *values: Any) -> Any:
+        rescaling = self.rescalings[reader]
+        encoding, gains = self.rescaled_encoding(rescaling), self.gains.get(rescaling.operand, 1) * rescaling.ratios
+        given = (_rounded(v, encoding, gains) if n is rescaling.operand else v for n, v in zip(reader.args, values))
+        return operator_of(reader)(*given, **reader.kwargs)
+
+
+def _rounded(value: torch.Tensor, encoding: Quantization, gains: torch.Tensor | float) -> torch.Tensor:
+    low, high = (limit - encoding.zero_point for limit in encoding.limits)
+    step = encoding.scale / gains
+    return (value * (1 / step)).round_().clamp_(low, high).mul_(step)
 
 
 def plain(module: GraphModule, constants: Constants, scheme: Scheme, ranges: Mapping[Node, Range]) -> Recipe:

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from benchmarks.zoo import samples
+from nxp_backend.fx.runner import Runner
 
 from ..harness import Function, float_results
 
@@ -43,6 +44,14 @@ def excited():
         return last(x * gate(x.mean((2, 3), keepdim=True)).sigmoid())
 
     return Function(body, first, gate, last)
+
+
+def without_rounding(module):
+    """Runs a quantized graph with its activations clipped, but left in float."""
+    pairs = [node for node in module.graph.nodes if ".quantize_per_tensor" in str(node.target)]
+    overrides = {node: lambda x, scale, zero, low, high, _: (x / scale + zero).clamp(low, high) for node in pairs}
+    overrides |= {user: lambda x, scale, zero, *_: (x - zero) * scale for node in pairs for user in node.users}
+    return Runner(module, overrides)
 
 
 def decibels(model, compiled, shapes=IMAGE):

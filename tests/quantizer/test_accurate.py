@@ -10,7 +10,6 @@ from torch import nn
 
 import nxp_backend
 from benchmarks.zoo import samples
-from nxp_backend.fx.runner import Runner
 from nxp_backend.quantizer import equalization, refinement
 from nxp_backend.quantizer.emission import emit
 from nxp_backend.quantizer.encodings import nearest
@@ -30,7 +29,7 @@ from ..harness import (
     float_results,
     operators,
 )
-from .models import IMAGE, decibels, excited, separable, skew
+from .models import IMAGE, decibels, excited, separable, skew, without_rounding
 
 
 def between(body, decades=0.5):
@@ -128,11 +127,7 @@ def test_without_its_rounding_the_equalized_graph_computes_the_same(name, monkey
     monkeypatch.setattr(refinement, "_ROOM_DB", torch.inf)
     monkeypatch.setattr(refinement, "tuned", lambda recipe, _: recipe)
     model, data = {**SKEWED, **PINNED}[name], samples(IMAGE, 8)
-    module = nxp_backend.quantize(model, data, min_sqnr_db=None)
-    pairs = [node for node in module.graph.nodes if ".quantize_per_tensor" in str(node.target)]
-    overrides = {node: lambda x, scale, zero, low, high, _: (x / scale + zero).clamp(low, high) for node in pairs}
-    overrides |= {user: lambda x, scale, zero, *_: (x - zero) * scale for node in pairs for user in node.users}
-    runner = Runner(module, overrides)
+    runner = without_rounding(nxp_backend.quantize(model, data, min_sqnr_db=None))
     assert_close(float_results(model, data), [runner(sample) for sample in data], decibels=35)
 
 

@@ -8,6 +8,7 @@ from torch import nn
 
 import nxp_backend
 from benchmarks.zoo import samples
+from nxp_backend.quantizer import equalization, refinement
 
 from ..harness import Function, assert_equal, assert_equals_micro, assert_whole, compile_fast, operators
 from .models import decibels, skew
@@ -98,6 +99,24 @@ def test_with_int16(name):
     assert decibels(model, compiled, TOKENS) > decibels(model, narrow, TOKENS) + 1
     assert_equals_micro(compiled)
     compiled.validate(data[:2])
+
+
+@pytest.mark.parametrize("activations", ["int8", "mixed"])
+@pytest.mark.parametrize("centre", [layer_norm, lambda x: (x - x.mean(-1, keepdim=True)).relu()])
+def test_with_a_large_mean_the_model_is_as_good_as_the_recipe_that_was_judged(centre, activations, monkeypatch):
+    monkeypatch.setattr(equalization._Market, "_pays", lambda *_, **__: True)
+    monkeypatch.setattr(refinement, "_ROOM_DB", torch.inf)
+    torch.manual_seed(0)
+    first, last = nn.Linear(8, WIDTH), nn.Linear(WIDTH, 4, bias=False)
+    skew(first, last)
+    first.bias.data += 2
+    model = Function(lambda first, last, x: last(centre(first(x))), first, last)
+    compiled = nxp_backend.compile(model, samples(TOKENS, 64), "imx93", activations=activations)
+    assert_whole(compiled)
+    recipe = compiled._quantized.recipe
+    assert recipe.rescalings
+    judged = refinement._decibels(recipe, samples(TOKENS, 16, seed=7))
+    assert decibels(model, compiled, TOKENS) == pytest.approx(judged, abs=0.7)
 
 
 def test_an_export_script_lowers_the_same_graph():
