@@ -38,7 +38,7 @@ These hold for every target, except as [listed below](#left-on-the-cpu).
 
 Each is known by its results for the 256 inputs that int8 has. These forms are simulated on all 256, in this order, and
 the first that is never more than one step from PyTorch is used. A form whose small results are mostly off in one
-direction is passed over if a later one, other than the ramps, does better, because such errors add up in the next layer.
+direction adds up errors in the next layer, so it is passed over if a later one, other than the ramps, does better.
 
 | Form | Usual for |
 |---|---|
