@@ -5,12 +5,15 @@ Each candidate is built on the 256 inputs and simulated, so its error is measure
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from ..errors import UnsupportedError
 from ..ir import Builder, Op, Quantization, Tensor
 from ..simulator import Evaluator
+from ..targets import Target
 from .lowering import Lowering
 from .ramps import sum_of_ramps
 from .values import Value
@@ -34,39 +37,8 @@ def look_up(b: Lowering, x: Value, function: Function) -> Value:
     """The cheapest candidate within one step of `function` that does not drift, or else the next best."""
     if b.trial:
         return x
-    wanted = b.wanted
-    inputs = np.linspace(*x.q.limits, 256).astype(x.q.dtype)
-    real = x.q.dequantize(inputs)
-    results = function(real).astype(np.float64)
-    defined = ~np.isnan(results)
-    if not defined.any():
-        raise UnsupportedError("it gives NaN for every input")
-    results = np.interp(real, real[defined], np.clip(results[defined], *wanted.dequantize(wanted.limits)))
-    expected = wanted.quantize(results).astype(int)
-    is_small = np.abs(expected - wanted.zero_point) <= _SMALL_RESULT
     near, most = (1, MOST_STEPS) if x.q.bits == 8 else (MOST_WIDE_STEPS // 2, MOST_WIDE_STEPS)
-
-    def ramps(b: Builder, x: Tensor) -> Tensor:
-        return sum_of_ramps(b, x, results / wanted.scale + wanted.zero_point, wanted)
-
-    def best_first() -> Iterator[tuple[int, Candidate]]:
-        flawed = []
-        for candidate in (*_candidates(x.q, real, results, wanted), ramps):
-            probe = Builder(b.target.refusal)
-            try:
-                graph = probe.finish(probe.requantize(candidate(probe, probe.input(inputs.shape, x.q)), wanted))
-            except UnsupportedError:
-                continue
-            errors = (Evaluator(graph).run(inputs)[0] - expected) * defined
-            steps = max(int(np.abs(errors).max()), near)
-            drift = np.abs(np.convolve(errors * is_small, np.ones(_DRIFT_RUN))).max() / _DRIFT_RUN
-            if steps == near and drift <= near * _MOST_DRIFT and candidate is not ramps:
-                yield steps, candidate
-            else:  # ramps cost many times as much as the others
-                flawed.append((steps, candidate is ramps, drift, candidate))
-        yield from ((each[0], each[-1]) for each in sorted(flawed, key=lambda each: each[:-1]))
-
-    for steps, candidate in best_first():
+    for steps, candidate in _best_first(b.target, x.q, function, b.wanted, near):
         if steps > most:
             raise UnsupportedError(f"the closest form on {b.target.name} is {steps} steps off, above {most}")
         with suppress(UnsupportedError):  # what suits 256 values may not suit the tensor's size
@@ -74,6 +46,37 @@ def look_up(b: Lowering, x: Value, function: Function) -> Value:
             b.allowed_steps = max(b.allowed_steps, steps if x.q.bits == 8 else most)  # int16 has untried inputs
             return x.holding(y)
     raise UnsupportedError(f"{b.target.name} has no int{x.q.bits} operator that comes near it")
+
+
+def _best_first(
+    target: Target, source: Quantization, function: Function, wanted: Quantization, near: int
+) -> Iterator[tuple[int, Candidate]]:
+    """The candidates, each with how many steps it is off. Up to `near` steps are as good as none."""
+    inputs = np.linspace(*source.limits, 256).astype(source.dtype)
+    real = source.dequantize(inputs)
+    results = function(real).astype(np.float64)
+    defined = ~np.isnan(results)
+    if not defined.any():
+        raise UnsupportedError("it gives NaN for every input")
+    results = np.interp(real, real[defined], np.clip(results[defined], *wanted.dequantize(wanted.limits)))
+    expected = wanted.quantize(results).astype(int)
+    is_small = np.abs(expected - wanted.zero_point) <= _SMALL_RESULT
+    ramps: Candidate = partial(sum_of_ramps, levels=results / wanted.scale + wanted.zero_point, wanted=wanted)
+    flaws = dict[Candidate, tuple[int, bool, float]]()
+    for candidate in chain(_candidates(source, real, results, wanted), [ramps]):
+        probe = Builder(target.refusal)
+        try:
+            graph = probe.finish(probe.requantize(candidate(probe, probe.input(inputs.shape, source)), wanted))
+        except UnsupportedError:
+            continue
+        errors = (Evaluator(graph).run(inputs)[0] - expected) * defined
+        steps = max(int(np.abs(errors).max()), near)
+        drift = np.abs(np.convolve(errors * is_small, np.ones(_DRIFT_RUN))).max() / _DRIFT_RUN
+        if steps == near and drift <= near * _MOST_DRIFT and candidate is not ramps:
+            yield steps, candidate
+        else:  # ramps cost many times as much as the others
+            flaws[candidate] = steps, candidate is ramps, drift
+    yield from ((flaws[candidate][0], candidate) for candidate in sorted(flaws, key=flaws.__getitem__))
 
 
 def _candidates(

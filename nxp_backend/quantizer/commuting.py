@@ -196,7 +196,7 @@ class _Tracer:
     def _product(self, node: Node) -> torch.Tensor | None:
         """One factor carries its gains into the result, and the other is pinned."""
         factors = sorted((n for n in node.all_input_nodes if n in self.numbers), key=lambda n: -example(n).numel())
-        if node.args[0] is node.args[1]:
+        if is_square(node):
             return None
         for lesser in factors[1:]:
             self.pin(lesser)
