@@ -8,6 +8,7 @@ one may be worth the risk of clipping.
 from collections.abc import Iterable, Mapping
 
 import torch
+import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from ...fx.nodes import example
@@ -18,9 +19,9 @@ from ..scheme import QuantizationGroup
 from ..subsets import Subset
 from .channels import PINNED
 from .noise import NoiseModel
-from .profile import by_channel
 
 _FACTORS = 1.03 ** torch.arange(-6.0, 18)
+_PARTS = 64  # of a step, to which a value is known. Finer parts move a channel's loss by a few percent
 _SURVEYED_SAMPLES = 16
 _FEWEST_PLACES = 32  # for each channel in a sample, or no errors add up
 _NOISY_SHARE = 0.03  # of all the predicted noise, that a tensor's channels have beyond their own
@@ -40,16 +41,17 @@ def aligned(
     def losses(tensors: Iterable[Node], factors: torch.Tensor, samples: Subset) -> dict[Node, torch.Tensor]:
         """As [factor, channel]."""
         totals = {node: torch.zeros(len(factors), len(channels.of(node))) for node in tensors}
+        errors = {node: _errors(encodings[scheme.group_of[node]], factors) for node in totals}
         probed = probe(module, samples) if totals else ()
         for values, gradients in track(probed, "Tuning the noisiest tensors", len(samples)):
             for node, rows in totals.items():
-                numbers, encoding = channels.numbers[node], encodings[scheme.group_of[node]]
-                low, high = (limit - encoding.zero_point for limit in encoding.limits)
-                for row, factor in zip(rows, factors):
-                    step = encoding.scale / (factor * gains[numbers].float())
-                    exact = values[node] / step
-                    effect = exact.round().clamp_(low, high).sub_(exact).mul_(gradients[node])
-                    row += (by_channel(torch.sum, effect, numbers) * step.flatten()) ** 2 / len(samples)
+                numbers, reach = channels.numbers[node], len(errors[node]) // 2
+                step = encodings[scheme.group_of[node]].scale / gains[numbers].float()
+                parts = (values[node] * (_PARTS / step)).nan_to_num_(0).round_().clamp_(-reach, reach).add_(reach)
+                # One pass gives each channel's sum of errors times gradients, for all the factors.
+                indices, weights = (_as_rows(each, numbers) for each in (parts.int(), gradients[node]))
+                effects = F.embedding_bag(indices, errors[node], mode="sum", per_sample_weights=weights)
+                rows += (effects.T * step.flatten()) ** 2 / len(samples)
         return totals
 
     def predicted(node: Node) -> torch.Tensor:
@@ -72,3 +74,18 @@ def aligned(
     for node, loss in losses(tensors, _FACTORS, fit.repeated(2 * len(fit)) if fit.has_copies else fit).items():
         totals.index_add_(1, channels.of(node), loss + predicted(node) * _RISKS)
     return gains.where(~is_tuned, gains * _FACTORS[totals.argmin(0)])
+
+
+def _errors(encoding: Quantization, factors: torch.Tensor) -> torch.Tensor:
+    """In steps, as [value, factor], for values in parts of a step with zero in the middle."""
+    low, high = (limit - encoding.zero_point for limit in encoding.limits)
+    reach = int(_PARTS * max(-low, high) / _FACTORS[0])
+    exact = torch.arange(-reach, reach + 1)[:, None] / _PARTS
+    return (exact * factors).round().clamp(low, high) / factors - exact
+
+
+def _as_rows(value: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
+    """As [channel, place]."""
+    return value.permute(sorted(range(value.dim()), key=lambda axis: numbers.shape[axis] == 1)).reshape(
+        numbers.numel(), -1
+    )
