@@ -5,30 +5,21 @@ usage: python -m benchmarks.fidelity [--target T] [--effort E] [--activations A]
 
 import argparse
 import json
-import tempfile
 import time
 from pathlib import Path
 
 import torch
 
 import nxp_backend
-from nxp_backend.tflite import without_plans
-from testkit import judge
 
 from . import photos
+from .cycles import shipped_cycles
 
 PEERS = json.loads((Path(__file__).parent / "peers.json").read_text())["photos"]
 
 
 def channels_last(crops: list[tuple[torch.Tensor]]) -> list[torch.Tensor]:
     return [x.contiguous(memory_format=torch.channels_last) for (x,) in crops]
-
-
-def vela_cycles(compiled: nxp_backend.CompiledModel) -> int:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "model.tflite"
-        path.write_bytes(without_plans(compiled.partitions[0].tflite))
-        return judge.vela(path)["cycles"]
 
 
 def main() -> None:
@@ -53,7 +44,7 @@ def main() -> None:
         row = photos.fidelity(expected, torch.cat([compiled.run(x)[0] for x in evaluation]))
         row |= {"cpu_seconds": round(seconds), "partitions": len(compiled.partitions)}
         row |= {"bytes": sum(len(partition.tflite) for partition in compiled.partitions)}
-        row |= {"vela_cycles": vela_cycles(compiled)} if cycles else {}
+        row |= {"vela_cycles": shipped_cycles(compiled)} if cycles else {}
         print(name, json.dumps(row | {"peers": PEERS.get(name)}), flush=True)
 
 

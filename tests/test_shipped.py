@@ -73,6 +73,39 @@ def test_a_chain_ends_where_another_operator_reads_it():
     assert assert_ships_right(graph) == [Op.CONV_2D, Op.LEAKY_RELU, Op.MUL, Op.CONV_2D]
 
 
+def test_equalization_leaves_each_gate_a_table_for_each_block_of_channels():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(8, 48, 1), nn.SiLU(), nn.Conv2d(48, 48, 3, padding=1, groups=48), nn.SiLU(), nn.Conv2d(48, 8, 1)
+    sizes = torch.tensor([1.0, 6.0, 40.0]).repeat(16).view(-1, 1, 1, 1)
+    layers[0].weight.data *= sizes
+    layers[4].weight.data /= sizes.transpose(0, 1)
+    options = {"target": "imx93", "effort": "accurate", "activations": "int8", "layout": channels_last}
+    compiled, data = compile_fast(nn.Sequential(*layers), [(1, 8, 24, 24)], **options)
+    testing.assert_fidelity(compiled, data, min_sqnr_db=25)
+    ops = assert_ships_right(compiled.partitions[0].plan.graph)
+    assert Op.MUL not in ops
+    assert ops.count(Op.LEAKY_RELU) == 6
+
+
+def equalized_silu(b, x, gains):
+    weights = b.constant(np.full((1, 1, 1, len(gains)), 127, np.int8), Quantization.of(1 / 127 / gains, axis=3))
+    plain = b.windowed(Op.DEPTHWISE_CONV_2D, x, weights, windows=[Window(1)] * 2)
+    return b.emit(Op.MUL, x, b.unary(Op.LOGISTIC, plain))
+
+
+@pytest.mark.parametrize("is_output", [False, True])
+def test_blocks_are_sorted_through_slices_sums_and_concatenations(is_output):
+    b = LayerBuilder()
+    gains = np.concatenate([b.rng.permutation(np.repeat(each, 16)) for each in ([1.0, 2.0], [3.0, 4.0])])
+    x = equalized_silu(b, b.conv(b.input((1, 8, 8, 8), SCALES[0]), 64), gains)
+    left, right = b.narrow(x, 3, 0, 32), b.narrow(x, 3, 32, 32)
+    total = b.emit(Op.ADD, right, equalized_silu(b, b.conv(right, 32), gains[32:]))
+    shifted = b.emit(Op.SUB, left, b.values((32,), SCALES[0]))
+    joined = b.concatenate([b.conv(left, 8), shifted, right, total], 3)
+    ops = assert_ships_right(b.finish(joined if is_output else b.conv(joined, 8)))
+    assert (ops.count(Op.LEAKY_RELU), ops.count(Op.MUL)) == ((2, 2) if is_output else (6, 0))
+
+
 def doubled(b, x):
     weights = b.weights(x, (1, 3, 3, 2 * x.shape[3]), 3, x.q, True)
     return b.windowed(Op.DEPTHWISE_CONV_2D, x, *weights, windows=[Window(3, before=1, after=1)] * 2)

@@ -13,14 +13,13 @@ import numpy as np
 
 from ..errors import UnsupportedError
 from ..ir import Node, Op, Tensor, Window
-from ..targets.ethos_u import NATIVE_STRIDE
+from ..targets.ethos_u import BRICK, NATIVE_STRIDE
 from ..targets.micro import MAX_CONCATENATION_INPUTS
 from .cost import CHANNELS_AT_ONCE
 from .editor import Editor, Replacement, rewrite
 from .fusion import unpadded
 
 # Each of these was found by comparing Vela's estimates for the Ethos-U65.
-_BRICK = 16  # channels; the NPU stores a tensor in groups of so many
 _NPU_BYTES = 384 * 1024
 _BAND_BYTES = 256 * 1024
 _SMALLEST_IMAGE = 8 * 1024  # bytes; for less, the added operators cost what the bursts save
@@ -36,7 +35,7 @@ def read_in_bursts(b: Editor, conv: Node) -> Replacement:
     if image.shape[3] == horizontal.stride == 1:  # one byte for each output pixel: the arithmetic takes longer
         return None
     _, height, width, _ = conv.output.shape
-    if _pixels_at_once(conv, image, horizontal) and 2 * height * width * _BRICK <= _NPU_BYTES:
+    if _pixels_at_once(conv, image, horizontal) and 2 * height * width * BRICK <= _NPU_BYTES:
         return _band(b, [conv], range(height))
     chain = [conv, *_pooling_after(b, conv.output)]
     return {chain[-1].output: b.concatenate([_band(b, chain, rows) for rows in _bands(chain)], 1)}
@@ -85,7 +84,7 @@ def _pooling_after(b: Editor, x: Tensor) -> list[Node]:
     return pools if b.is_private(padded) else []
 
 
-def _as_words(b: Editor, image: Tensor, sizes: Sequence[int] = (_BRICK, CHANNELS_AT_ONCE)) -> Tensor:
+def _as_words(b: Editor, image: Tensor, sizes: Sequence[int] = (BRICK, CHANNELS_AT_ONCE)) -> Tensor:
     row = math.prod(image.shape[2:])
     size = next((size for size in sizes if row % size == 0), row)
     return b.reshape(image, (*image.shape[:2], row // size, size))
@@ -130,9 +129,7 @@ def _pixels_at_once(conv: Node, image: Tensor, w: Window) -> int | None:
     fits = w.dilation == 1 and width % pixels == 0 and length * channels % CHANNELS_AT_ONCE == 0
     # The output is no longer in bricks, which slows its readers unless one brick holds it.
     pays = (
-        pixels <= _MOST_PIXELS
-        and outputs <= _BRICK
-        and pixels * w.stride * channels <= NATIVE_STRIDE * CHANNELS_AT_ONCE
+        pixels <= _MOST_PIXELS and outputs <= BRICK and pixels * w.stride * channels <= NATIVE_STRIDE * CHANNELS_AT_ONCE
     )
     return pixels if fits and pays else None
 

@@ -5,6 +5,7 @@ noises is convex in their logarithms. A soft maximum stands for the range, so a 
 only as far as its sensitivity earns that.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -18,7 +19,8 @@ from .profile import Profile
 
 _POWER, _RANGE_POWER = 8, 20  # of the norms that stand for the largest weight, and for the end of a range
 _LEFT_BY_ROUNDING = 0.25  # of the weights' noise, once their errors make up for each other
-_ROUNDS = 100
+_MOST_ROUNDS = 100
+_SETTLED = 3e-4  # of the noise, in three rounds. EfficientNet-B0 is there after 25, within 0.001 dB of the end
 _MOST_GAIN = 1024.0
 _TINY = 1e-300
 
@@ -70,6 +72,11 @@ class NoiseModel:
         """For each scale."""
         return self._rounding_noise(self._sides(gains), gains)
 
+    def channel_noise(self, gains: torch.Tensor) -> torch.Tensor:
+        """The same noise, for each equalization scale."""
+        each = self._variances(self._sides(gains))[self._scale] * self._sensitivity
+        return torch.zeros_like(gains).index_add(0, self._numbers, each) / gains**2
+
     def weight_noise(self, layer: Layer, gains: torch.Tensor, per_channel: bool | None = None) -> float:
         per_channel = self.scheme.weights[layer.weight] is not None if per_channel is None else per_channel
         return self._weights[layer].exact_noise(gains, per_channel)
@@ -81,11 +88,15 @@ class NoiseModel:
 
     def best_gains(self) -> torch.Tensor:
         """Each round balances what an equalization scale adds to the noise as it rises against what it takes away."""
-        gains = torch.ones(self.channels.count, dtype=torch.float64)
-        for _ in range(_ROUNDS if self.channels.numbers else 0):
+        gains, totals = torch.ones(self.channels.count, dtype=torch.float64), [math.inf] * 3
+        for _ in range(_MOST_ROUNDS if self.channels.numbers else 0):
             rising, falling = (gains.clone().requires_grad_() for _ in range(2))
             with torch.enable_grad():
-                added, saved = torch.autograd.grad(self._soft_total(rising, falling), (rising, falling))
+                total = self._soft_total(rising, falling)
+                added, saved = torch.autograd.grad(total, (rising, falling))
+            totals.append(total.item())
+            if math.isclose(totals[-1], totals[-4], rel_tol=_SETTLED):
+                break
             floor = 1e-9 * (added * gains).mean() / gains + _TINY
             gains = gains * ((floor - saved) / (floor + added)).nan_to_num(1) ** (1 / (_RANGE_POWER + 2))
             gains[PINNED] = 1
@@ -112,10 +123,13 @@ class NoiseModel:
     def _sides(self, gains: torch.Tensor) -> torch.Tensor:
         return self._zeros().scatter_reduce(1, self._scale.expand(2, -1), self._reach * gains[self._numbers], "amax")
 
-    def _rounding_noise(self, sides: torch.Tensor, gains: torch.Tensor) -> torch.Tensor:
+    def _variances(self, sides: torch.Tensor) -> torch.Tensor:
         steps = torch.where(self._is_symmetric, 2 * sides.amax(0), sides.sum(0)) / 255
+        return steps.where(self._fixed == 0, self._fixed) ** 2 / 12
+
+    def _rounding_noise(self, sides: torch.Tensor, gains: torch.Tensor) -> torch.Tensor:
         weights = self._zeros()[0].index_add(0, self._scale, self._sensitivity / gains[self._numbers] ** 2)
-        return steps.where(self._fixed == 0, self._fixed) ** 2 / 12 * weights
+        return self._variances(sides) * weights
 
     def _soft_total(self, rising: torch.Tensor, falling: torch.Tensor) -> torch.Tensor:
         powers = self._zeros().index_add(1, self._scale, (self._reach * rising[self._numbers]) ** _RANGE_POWER)

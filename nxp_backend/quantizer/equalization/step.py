@@ -19,6 +19,7 @@ from ..recipe import Recipe
 from ..scheme import plan
 from ..subsets import Subset
 from .alignment import aligned
+from .blocks import ties_for_tables
 from .channels import PINNED, Channels
 from .headroom import with_headroom
 from .noise import NoiseModel
@@ -50,6 +51,10 @@ def equalized(recipe: Recipe, fit: Subset, target: Target, calibration: Calibrat
     )
     model = NoiseModel(scheme, constants, layers, channels, widened)
     best = model.best_gains()
+    if target.uses_vela and (ties := [*ties_for_tables(model, layers, best, costs.total / costs.activation_bytes)]):
+        channels = channels.tied(ties)
+        model = NoiseModel(scheme, constants, layers, channels, widened)
+        best = model.best_gains()
     encodings = {s: s.fixed or covering(*span, s.symmetric) for s, span in model.ranges(best).items()}
     best = aligned(recipe.module, model, best, encodings, fit)
     gains = {node: best[numbers].float() for node, numbers in channels.numbers.items() if (numbers != PINNED).any()}
