@@ -9,21 +9,22 @@ cases:     the first COUNT of PyTorch's operator cases
 models:    COUNT random PyTorch models
 """
 
+import gc
 import os
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice
 
 import numpy as np
 
 import nxp_backend
-from nxp_backend import DataError, Simulator, ToolError, passes
-from nxp_backend.ir import Graph
+from nxp_backend import DataError, FileFormatError, Simulator, ToolError, passes
+from nxp_backend.ir import Graph, Node, Op
 from nxp_backend.tflite import read, write
 from nxp_backend.vendor import vela
-from nxp_backend.vendor.agreement import Shipped
+from nxp_backend.vendor.agreement import Arrays, Shipped
 from nxp_backend.vendor.model import VendorModel
 
 from .among_moves import among_moves
@@ -31,13 +32,29 @@ from .random_graphs import random_graph
 from .single_operators import CASES, random_array
 from .vela import TARGET, accepted_cases, shipped_file
 
+FAULTS = (ToolError, FileFormatError, RuntimeError)  # The last is Vela's own, in this process.
 Named = Iterator[tuple[str, Graph]]
 
 
+class _InThisProcess(Shipped):
+    """Spares the start of a process for each run of Vela, and the search for the first wrong layer."""
+
+    def __init__(self, graph: Graph) -> None:
+        model = VendorModel("Vela", vela.OPERATOR, shipped_file(graph), read(write(graph)))
+        if model.cpu_operators and any(node.op is not Op.RESHAPE for node in graph.nodes):
+            model.only_operator()
+        super().__init__(model, TARGET)
+
+    def _compiled(self, graph: Graph) -> Shipped:
+        return _InThisProcess(graph)
+
+    def _first_wrong(self, arrays: Arrays) -> Node:
+        return self._graph.nodes[-1]
+
+
 def steps(graph: Graph) -> int:
-    """The most by which an output differs from the payload's. Raises `ToolError` if deploying would."""
-    payload, rng = write(graph), np.random.default_rng(0)
-    shipped = Shipped(VendorModel("Vela", vela.OPERATOR, shipped_file(graph), read(payload)), TARGET)
+    """The most by which an output differs from the payload's. Raises one of `FAULTS` if deploying would fail."""
+    payload, shipped, rng = write(graph), _InThisProcess(graph), np.random.default_rng(0)
     exact, differences = Simulator(payload), [0]
     for divisor in (1, 4):
         arrays = [
@@ -45,6 +62,27 @@ def steps(graph: Graph) -> int:
         ]
         differences += [np.abs(a.astype(int) - b).max() for a, b in zip(shipped.run(*arrays), exact.run(*arrays))]
     return int(max(differences))
+
+
+def shrunk(graph: Graph) -> Graph:
+    """A faulty graph, without all the nodes that the fault can do without."""
+
+    def without(gone: Collection[Node]) -> Graph:
+        nodes = tuple(node for node in graph.nodes if node not in gone)
+        made, read = {node.output for node in nodes}, dict.fromkeys(x for node in nodes for x in node.activations)
+        outputs = tuple(node.output for node in nodes if node.output not in read or node.output in graph.outputs)
+        return Graph(tuple(x for x in read if x not in made), nodes, outputs)
+
+    def is_faulty(smaller: Graph) -> bool:
+        try:
+            return bool(smaller.nodes) and steps(smaller) < 0
+        except (DataError, *FAULTS) as error:
+            return not isinstance(error, DataError)
+
+    for size in (64, 16, 4, 1, 1):
+        for gone in [graph.nodes[at : at + size] for at in reversed(range(0, len(graph.nodes), size))]:
+            graph = smaller if is_faulty(smaller := without(gone)) else graph
+    return graph
 
 
 def operators(count: int, first: int) -> Named:
@@ -84,6 +122,8 @@ def models(count: int, first: int) -> Named:
     for seed in range(first, first + count):
         model, data, *_ = draw(seed)
         yield from _partitions(f"model, {seed}", model, data, activations="int8" if seed % 5 else "mixed")
+        if seed == first:
+            gc.freeze()  # or the collector keeps walking all that torch imported
 
 
 def main(kind: str, count: str, first: str = "0") -> bool:
@@ -98,9 +138,9 @@ def main(kind: str, count: str, first: str = "0") -> bool:
             outcomes["as documented" if found else "exact"] += 1
         except DataError:
             outcomes["stopped on its data"] += 1
-        except (ToolError, RuntimeError) as error:
+        except FAULTS as error:
             outcomes["FAULT"] += 1
-            print(f"{name}: {error}", file=log)
+            print(f"{name}: {error}\n{shrunk(graph)}\n", file=log)
     print(dict(outcomes), "; most steps:", dict(worst), file=log)
     return "FAULT" in outcomes
 

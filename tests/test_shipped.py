@@ -1,6 +1,7 @@
 """What is given to Vela, and the check of what it gives back."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ from testkit.vela import Editable, compiled_by_vela, shipped_file
 from . import programs
 
 TARGET = get_target("imx93")
+SAME = Window(3, before=1, after=1)
 
 
 def assert_ships_right(graph):
@@ -106,9 +108,9 @@ def test_blocks_are_sorted_through_slices_sums_and_concatenations(is_output):
     assert (ops.count(Op.LEAKY_RELU), ops.count(Op.MUL)) == ((2, 2) if is_output else (6, 0))
 
 
-def doubled(b, x):
+def doubled(b, x, window=SAME):
     weights = b.weights(x, (1, 3, 3, 2 * x.shape[3]), 3, x.q, True)
-    return b.windowed(Op.DEPTHWISE_CONV_2D, x, *weights, windows=[Window(3, before=1, after=1)] * 2)
+    return b.windowed(Op.DEPTHWISE_CONV_2D, x, *weights, windows=[window] * 2)
 
 
 def beside_another(b, x):
@@ -120,6 +122,14 @@ MISFOLDED = {
     "steps, then padding": lambda b, x: b.conv(b.narrow(x(1), 1, 0, 3, 2), 8, Window(3, before=1, after=1)),
     "rows of a batch": lambda b, x: b.conv(b.narrow(x(2), 1, 1, 2), 8, Window(2, before=1, after=1), Window(1)),
     "a slice, then a multiplier": lambda b, x: doubled(b, b.narrow(x(1), 3, 2, 4)),
+    "a slice, padding, then a multiplier": lambda b, x: doubled(b, b.narrow(x(1), 1, 0, 4), Window(3, before=2)),
+    "a reshape, then a sum that broadcasts both": lambda b, x: (
+        b.reshape(y := b.input((2, 16), SCALES[0]), (2, 16, 1)),
+        b.emit(Op.ADD, b.reshape(y, (2, 1, 16)), b.input((1, 2, 16), SCALES[0])),
+    ),
+    "columns as channels, then their mean": lambda b, x: b.emit(
+        Op.MEAN, b.reshape(b.conv(x(1), 1), (6, 7)), axes=(1,), keep_dims=True
+    ),
     "a slice, then a product": lambda b, x: b.emit(
         Op.BATCH_MATMUL,
         b.reshape(b.narrow(x(2), 0, 1, 1), (6, 7, 8)),
@@ -146,6 +156,12 @@ def test_a_move_that_vela_would_fold_wrongly(name, in_this_process):
     assert_ships_right(graph)
     with pytest.raises(ToolError, match="miscompiled"):  # If a later Vela gets it right, the copy can go.
         in_this_process(graph).run(*random_inputs(graph))
+
+
+def test_padding_is_kept_from_a_wide_stride():
+    b = LayerBuilder()
+    x = b.pad(b.input((1, 1, 16, 8), SCALES[0]), [(0, 0), (0, 0), (1, 1), (0, 0)])
+    assert_ships_right(b.finish(b.conv(b.emit(Op.RESHAPE, x, shape=x.shape), 6, Window(1), Window(2, 4))))
 
 
 def test_the_padding_of_a_grey_image_goes_next_to_its_convolution():
@@ -254,6 +270,14 @@ def test_a_shipped_pte_gives_what_the_compiled_model_gives(tmp_path):
     assert report.to_text(full=True) and report.to_html() and report.to_dict()
     with pytest.raises(UnsupportedError, match="already compiled"):
         write_board_files(shipped, tmp_path / "again")
+
+
+def test_a_pte_of_the_arm_backend_gives_what_arms_reference_model_gives():
+    """Both files are from `python -m benchmarks.arm_backend --save tests/golden sampler`."""
+    pte = Path(__file__).parent / "golden" / "arm_sampler.pte"
+    x, *expected = map(torch.from_numpy, np.load(pte.with_suffix(".npz")).values())
+    testing.assert_fully_delegated(pte)
+    assert_equal([expected], [nxp_backend.load(pte).run(x)])
 
 
 def test_shipped_files_keep_their_ports(tmp_path):
