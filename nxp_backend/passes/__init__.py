@@ -1,11 +1,11 @@
 """Rewrites that make a graph smaller and faster, and leave every output bit as it was."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from ..ir import Graph, verify
 from ..targets import Target
 from . import channels, convolutions, fusion, layout, slices, transfers, weights
-from .editor import Editor, Stage
+from .editor import Editor, Rewrite, Stage
 from .forms import safe_forms
 
 # Of the rules for one operator, the earlier is tried first.
@@ -51,6 +51,7 @@ TUNING = (
             convolutions.fold_wide_stride,
             convolutions.fold_tall_stride,
             convolutions.carry_through_depthwise,
+            convolutions.pool_before_joining,
             convolutions.separate_max_pool,
             layout.merge_reshapes,
             layout.sink_layout_move,
@@ -66,9 +67,25 @@ def optimize(graph: Graph, target: Target) -> Graph:
     return safe_forms(apply(STAGES, graph, target), target)
 
 
-def tune(graph: Graph, target: Target) -> Graph:
-    """Spends operators and multiply-adds to save NPU time. For an optimized graph that will not be tiled."""
-    return safe_forms(apply(TUNING, graph, target), target)
+def tune(graph: Graph, target: Target, estimate: Callable[[Graph], float] | None = None) -> Graph:
+    """Spends operators and multiply-adds to save NPU time. For an optimized graph that will not be tiled.
+
+    With an `estimate` of that time, each rule that applies has to lower it. None is asked for if no rule applies.
+    """
+
+    def without(rules: Collection[Rewrite]) -> Graph:
+        stages = (Stage([rule for rule in stage.local if rule not in rules]) for stage in TUNING)
+        return safe_forms(apply(stages, graph, target), target)
+
+    best, dropped = without(()), list[Rewrite]()
+    optional = [rule for stage in TUNING for rule in stage.local if rule.is_tuned]
+    if not estimate or str(plain := without(optional)) == str(best):
+        return best
+    least = estimate(best)
+    for rule in optional:
+        if str(other := without([*dropped, rule])) != str(best) and (time := estimate(other)) <= least:
+            best, least, dropped = other, time, [*dropped, rule]
+    return plain if estimate(plain) <= least else best
 
 
 def apply(stages: Iterable[Stage], graph: Graph, target: Target) -> Graph:

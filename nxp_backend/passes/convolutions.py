@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..ir import Node, Op, Quantization, Window, window
-from ..targets.ethos_u import NATIVE_STRIDE
+from ..targets.ethos_u import FAST_MEMORY_BYTES, NATIVE_STRIDE
 from .editor import Editor, Replacement, rewrite
 from .fusion import unpadded
 from .weights import layer_outputs
@@ -88,6 +88,16 @@ def carry_through_depthwise(b: Editor, node: Node) -> Replacement:
     biases = [b.constant(np.concatenate([np.zeros_like(t.values), t.values])) for t in bias]
     twice = layer_outputs(b, conv, conv.inputs[0], conv.inputs[1], (*range(channels), *range(channels)))
     return b.like(cheap, twice, both, *biases)
+
+
+@rewrite(Op.MAX_POOL_2D, is_tuned=True)
+def pool_before_joining(b: Editor, pool: Node) -> Replacement:
+    """Before: parts -> CONCATENATION of channels -> MAX_POOL_2D.  After: each part is pooled as it is made."""
+    x, windows = unpadded(b, pool)
+    join = b.private_producer(x, Op.CONCATENATION)
+    if not join or join["axis"] != 3 or not b.is_private(pool.inputs[0]) or x.nbytes <= FAST_MEMORY_BYTES // 2:
+        return None
+    return b.concatenate([b.like_windowed(pool, part, windows=windows) for part in join.inputs], 3)
 
 
 @rewrite(Op.MAX_POOL_2D, is_tuned=True)

@@ -13,14 +13,13 @@ import numpy as np
 
 from ..errors import UnsupportedError
 from ..ir import Node, Op, Tensor, Window
-from ..targets.ethos_u import BRICK, NATIVE_STRIDE
+from ..targets.ethos_u import BRICK, FAST_MEMORY_BYTES, NATIVE_STRIDE
 from ..targets.micro import MAX_CONCATENATION_INPUTS
 from .cost import CHANNELS_AT_ONCE
 from .editor import Editor, Replacement, rewrite
 from .fusion import unpadded
 
 # Each of these was found by comparing Vela's estimates for the Ethos-U65.
-_NPU_BYTES = 384 * 1024
 _BAND_BYTES = 256 * 1024
 _SMALLEST_IMAGE = 8 * 1024  # bytes; for less, the added operators cost what the bursts save
 _MOST_PIXELS = 4  # that a convolution computes at once; with more, it multiplies too many zeros
@@ -35,7 +34,7 @@ def read_in_bursts(b: Editor, conv: Node) -> Replacement:
     if image.shape[3] == horizontal.stride == 1:  # one byte for each output pixel: the arithmetic takes longer
         return None
     _, height, width, _ = conv.output.shape
-    if _pixels_at_once(conv, image, horizontal) and 2 * height * width * BRICK <= _NPU_BYTES:
+    if _pixels_at_once(conv, image, horizontal) and 2 * height * width * BRICK <= FAST_MEMORY_BYTES:
         return _band(b, [conv], range(height))
     chain = [conv, *_pooling_after(b, conv.output)]
     return {chain[-1].output: b.concatenate([_band(b, chain, rows) for rows in _bands(chain)], 1)}

@@ -1,10 +1,12 @@
 """From the IR graphs of a method's partitions to the TFLite files that they ship as."""
 
 import json
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Self
 
 from .. import memory, passes, tflite, vendor
@@ -16,6 +18,7 @@ from .prefetch import SMALLEST_PIECE, prefetch_bytes, with_narrow_layers
 # Under Vela, tiling the zoo's models costs 1.5 to 2.2 times the cycles, so it has to save more than a sliver.
 _LEAST_SAVING = 0.05
 _TILING_STEP = 0.6
+_CPU_OPERATOR_CYCLES = 1e12
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class MemoryGoal:
     optimize: str = "speed"
     sram_budget: int | None = None
     float_io: bool = True
+    # Whether Vela's estimate chooses among the rewrites for speed. It takes time, and is no fact about the file.
+    asks_vela: bool = field(default=True, compare=False)
 
     def __post_init__(self) -> None:
         require_choice("optimize", self.optimize, "speed", "memory")
@@ -33,7 +38,7 @@ class MemoryGoal:
 
     def to_text(self) -> str:
         """For a delegate's compile spec, from which the report and the board files learn it."""
-        return json.dumps(asdict(self))
+        return json.dumps({key: value for key, value in asdict(self).items() if key != "asks_vela"})
 
     @classmethod
     def from_text(cls, text: str) -> Self:
@@ -89,7 +94,8 @@ def _without_budget(graph: Graph, target: Target, goal: MemoryGoal) -> memory.Pl
     # Tuning spends operators and memory on speed, so tiling starts from the graph without it.
     if goal.optimize == "memory" and not target.uses_vela:
         return memory.plan(graph, target, "memory")
-    fastest = memory.plan(passes.tune(graph, target), target)
+    asks = goal.asks_vela and target.uses_vela and vendor.vela.is_installed()
+    fastest = memory.plan(passes.tune(graph, target, partial(_velas_cycles, target) if asks else None), target)
     if goal.optimize == "speed":
         return fastest
     if not vendor.vela.is_installed():
@@ -108,6 +114,15 @@ def _without_budget(graph: Graph, target: Target, goal: MemoryGoal) -> memory.Pl
             if (size := arena(plan)) <= (1 - _LEAST_SAVING) * least:
                 best, least = plan, size
     return best
+
+
+def _velas_cycles(target: Target, graph: Graph) -> float:
+    """What Vela leaves on the CPU costs it no cycles, but takes far longer than all the rest."""
+    try:
+        (model,) = vendor.compile_for_npu([write_payload(memory.plan(graph, target))], target)
+    except ToolError:
+        return math.inf
+    return (model.cycles or 0) + _CPU_OPERATOR_CYCLES * len(model.cpu_operators)
 
 
 def _tiled_for_vela(graph: Graph, plan: memory.Plan, target: Target, goal: MemoryGoal, room: int) -> memory.Plan:

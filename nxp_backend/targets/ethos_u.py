@@ -10,6 +10,7 @@ from .target import Compiler, Evidence, Support, Target
 
 NATIVE_STRIDE = 3  # beyond it, Vela runs an operator piece by piece, if at all
 BRICK = 16  # channels; the NPU stores a tensor in groups of so many
+FAST_MEMORY_BYTES = 384 * 1024
 
 _STRIDE = at_most("a stride", NATIVE_STRIDE, largest_stride)
 _WIDE_STRIDE = limit(

@@ -2,8 +2,10 @@ import pytest
 
 from nxp_backend.ir import Activation, Op, Window
 from nxp_backend.passes import optimize, tune
+from nxp_backend.program.payload import MemoryGoal, plan_partitions, write_payload
 from nxp_backend.targets import get_target
 from nxp_backend.tflite import write
+from nxp_backend.vendor import compile_for_npu
 from testkit.judge import vela
 
 from .checks import centred, ops, rewritten, start
@@ -34,6 +36,11 @@ def pyramid(b, x):
     return b.conv(b.windowed(Op.MAX_POOL_2D, b.conv(x, 64), windows=[centred(5)] * 2), 16)
 
 
+def fire(b, x):
+    joined = b.concatenate([b.conv(x, 64), b.conv(x, 64, centred(3))], 3)
+    return b.conv(b.windowed(Op.MAX_POOL_2D, joined, windows=[Window(3, 2)] * 2), 16)
+
+
 def patches(b, x):
     return b.conv(b.conv(x, 32, Window(4, 4)), 16)
 
@@ -52,6 +59,7 @@ EXAMPLES = [
     (narrow_output, (1, 96, 96, 8), 1.3),
     (ghost, (1, 56, 56, 8), 1.3),
     (pyramid, (1, 12, 12, 16), 1.3),
+    (fire, (1, 56, 56, 16), 1.1),
     (patches, (1, 32, 32, 3), 2),
     (frames, (1, 1, 1024, 1), 2),
     (dilated, (1, 1, 32, 64), 1.25),
@@ -69,6 +77,28 @@ def test_vela_finds_it_faster(build, shape, speedup, tmp_path):
     before, after = estimates
     assert after["cpu_operators"] == 0
     assert after["cycles"] * speedup < before["cycles"]
+
+
+@pytest.mark.parametrize("slow", [(), (Op.SLICE,), (Op.MAX_POOL_2D,), (Op.SLICE, Op.MAX_POOL_2D)])
+def test_an_estimate_keeps_only_the_rules_that_lower_it(slow):
+    def counts(graph):
+        return {op: sum(node.op is op for node in graph.nodes) for op in (Op.SLICE, Op.MAX_POOL_2D)}
+
+    def estimate(graph):
+        return sum(count if op in slow else -count for op, count in counts(graph).items())
+
+    b, x = start((1, 56, 56, 3))
+    graph = b.finish(pyramid(b, b.conv(x, 8, centred(3))))
+    found = counts(tune(graph, get_target("imx93"), estimate))
+    assert found == {Op.SLICE: 0 if Op.SLICE in slow else 2, Op.MAX_POOL_2D: 1 if Op.MAX_POOL_2D in slow else 2}
+
+
+def test_vela_turns_down_bands_that_it_could_have_kept_in_its_fast_memory():
+    b, x = start((1, 128, 128, 2))
+    graph, target = b.finish(b.conv(b.conv(b.conv(x, 16, centred(3)), None, centred(3, 2)), 16)), get_target("imx93")
+    plans = [plan_partitions([graph], target, MemoryGoal(asks_vela=asks))[0] for asks in (False, True)]
+    by_rule, chosen = compile_for_npu([*map(write_payload, plans)], target)
+    assert chosen.cycles * 2 < by_rule.cycles
 
 
 @pytest.mark.parametrize("target", ["imxrt700", "mcxn94x"])
