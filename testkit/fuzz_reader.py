@@ -1,6 +1,8 @@
 """Mutates TFLite files. Each must be refused with a clear error, or else run and stay inside its memory.
 
-usage: python -m testkit.fuzz_reader [MUTATIONS] [FIRST_SEED]
+usage: python -m testkit.fuzz_reader [--imported] [MUTATIONS] [FIRST_SEED]
+
+With --imported, the files are other converters', and each mutant is compiled too.
 """
 
 import collections
@@ -13,7 +15,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nxp_backend import DataError, FileFormatError, Simulator
+from nxp_backend import BudgetError, DataError, FileFormatError, Simulator, compile_tflite
 from nxp_backend.memory import plan
 from nxp_backend.simulator import Evaluator
 from nxp_backend.targets import DEFAULT_TARGET, get_target
@@ -21,7 +23,7 @@ from nxp_backend.tflite import write
 
 from .random_graphs import random_graph
 from .single_operators import CASES, random_array, random_case
-from .tflite_files import FOREIGN, foreign_file, small_file
+from .tflite_files import FOREIGN, KERAS, around_a_custom_operator, foreign_file, lstm_file, small_file
 
 MEMORY_CAP = 2 << 30
 SECONDS_CAP = 20
@@ -36,6 +38,16 @@ def corpus() -> list[bytes]:
     # The smallest of a few, so that mutations land on structure more often than on weights.
     files += [min((write(random_case(op, seed, bits)[0]) for seed in range(3)), key=len) for op, bits in CASES]
     return files + [foreign_file(name) for name in FOREIGN]
+
+
+def imported_corpus() -> list[bytes]:
+    """Files with variables, subgraphs, signatures, open shapes and operators that we lack."""
+    return [
+        *(path.read_bytes() for path in KERAS.values()),
+        around_a_custom_operator(),
+        lstm_file(),
+        lstm_file("int16"),
+    ]
 
 
 def mutated(rng: np.random.Generator, original: bytes) -> bytes:
@@ -82,6 +94,19 @@ def outcome(files: list[bytes], seed: int) -> str:
     return "ran"
 
 
+def imported_outcome(files: list[bytes], seed: int) -> str:
+    """Whatever can be read must also get a report, and compile to a file that gives the same results."""
+    rng = np.random.default_rng(seed)
+    data = mutated(rng, files[rng.integers(len(files))])
+    try:
+        compiled = compile_tflite(data, "mcxn94x", optimize=rng.choice(["speed", "memory"], p=[0.9, 0.1]))
+    except (FileFormatError, BudgetError):
+        return "refused"
+    report = compiled.report
+    assert report.to_text(full=True) and report.to_dict() and "bug" not in report.rewriting.kept
+    return "reported" if report.simulator_refusal else outcome(files, seed)
+
+
 def sweep(files: list[bytes], outcome: Callable[[list[bytes], int], str], mutations: int, first: int = 0) -> None:
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
     faulthandler.enable()
@@ -103,4 +128,6 @@ def sweep(files: list[bytes], outcome: Callable[[list[bytes], int], str], mutati
 
 
 if __name__ == "__main__":
-    sweep(corpus(), outcome, *map(int, sys.argv[1:] or [100_000]))
+    if sys.argv[1:2] == ["--imported"]:
+        sweep(imported_corpus(), imported_outcome, *map(int, sys.argv[2:] or [3000]))
+    sweep(corpus() + imported_corpus(), outcome, *map(int, sys.argv[1:] or [100_000]))

@@ -9,12 +9,19 @@ def micro_interpreter(tflite, arena_size=1 << 25):
 
 
 def run_micro(tflite, *arrays, arena_size=1 << 25):
-    interpreter = micro_interpreter(tflite, arena_size)
-    for index, array in enumerate(arrays):
-        interpreter.set_input(array.copy(order="C"), index)
-    interpreter.invoke()
+    return stream_micro(tflite, [arrays], arena_size)[0]
+
+
+def stream_micro(tflite, samples, arena_size=1 << 25):
+    """The outputs for each sample in turn, with variables carried over."""
+    interpreter, results = micro_interpreter(tflite, arena_size), []
     count = schema.Model.GetRootAs(tflite).Subgraphs(0).OutputsLength()
-    return tuple(interpreter.get_output(index).copy() for index in range(count))
+    for arrays in samples:
+        for index, array in enumerate(arrays):
+            interpreter.set_input(array.copy(order="C"), index)
+        interpreter.invoke()
+        results.append(tuple(interpreter.get_output(index).copy() for index in range(count)))
+    return results
 
 
 def run_litert(tflite, *arrays):

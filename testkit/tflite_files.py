@@ -1,5 +1,7 @@
 """TFLite files to read: one of ours with both plans, and some encoded as other converters do."""
 
+from pathlib import Path
+
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -8,6 +10,7 @@ from nxp_backend.ir import Accessor, Activation, Arena, Builder, Op, Origin, Pad
 from nxp_backend.tflite import write
 
 SCALE, ZERO = 0.05, -3
+KERAS = {path.stem: path for path in sorted((Path(__file__).parents[1] / "tests" / "keras").glob("*.tflite"))}
 
 
 def small_graph():
@@ -78,8 +81,10 @@ class Foreign:
         return self.tensor(*data.shape, dtype=dtype, scales=scales, zero=0, buffer=len(self.model.buffers) - 1)
 
     def operator(self, name, inputs, outputs, table=None, **options):
-        code = getattr(schema.BuiltinOperator, name)
-        self.model.operatorCodes.append(_made("OperatorCode", builtinCode=code, deprecatedBuiltinCode=min(code, 127)))
+        """Any name that is not a builtin one is a custom code."""
+        code = getattr(schema.BuiltinOperator, name, schema.BuiltinOperator.CUSTOM)
+        custom = name if code == schema.BuiltinOperator.CUSTOM else None
+        self.model.operatorCodes.append(schema.OperatorCodeT(min(code, 127), custom, 1, code))
         operator = _made("Operator", opcodeIndex=len(self.graph.operators), inputs=inputs, outputs=outputs)
         if table:
             operator.builtinOptions = _made(f"{table}Options", **options)
@@ -146,7 +151,53 @@ def _blocks(name, table, before, after):
     return lambda f: f.operator(name, [f.input(*before)], [f.tensor(*after)], table, blockSize=2)
 
 
+def _batched(name, before, after, sides):
+    return lambda f: f.operator(name, [f.input(*before), f.constant([2, 3]), f.constant(sides)], [f.tensor(*after)])
+
+
+def convolution(f, x, channels):
+    *pixels, depth = f.graph.tensors[x].shape
+    bias = f.constant(np.arange(channels) * 9, scales=SCALE * np.linspace(0.001, 0.003, channels))
+    inputs = [x, _weights(f, channels, 3, 3, depth), bias]
+    return f.operator("CONV_2D", inputs, [f.tensor(*pixels, channels)], "Conv2D", strideH=1, strideW=1)
+
+
+def around_a_custom_operator(name="Mystery"):
+    """It has three outputs, of which one is unread, and the layers around it are worth tiling."""
+    f = Foreign()
+    x = convolution(f, convolution(f, f.input(1, 32, 32, 4), 48), 4)
+    outputs = [f.tensor(1, 32, 32, 4), f.tensor(7, dtype="uint32", scales=()), f.tensor(3, dtype="float32")]
+    y = f.operator(name, [x, -1, f.constant([1, 2, 3], "float16")], outputs)
+    f.graph.operators[-1].customOptions = list(b"its own")
+    f.graph.outputs = [outputs[2], convolution(f, convolution(f, y, 48), 4)]
+    return f.bytes()
+
+
+def lstm_file(dtype="int8", power=-11, time_major=False, clip=0.0):
+    f, random, zero = Foreign(), np.random.default_rng(0), ZERO * (dtype == "int8")
+    step = 1 / 128 if dtype == "int8" else 1 / 32768
+    x = f.input(*(5, 2)[:: 1 if time_major else -1], 3, dtype=dtype, scales=(3 * step,), zero=zero)
+    weights = [f.constant(random.integers(-127, 128, (4, n)), "int8", (0.01,)) for n in [3] * 4 + [4] * 4]
+    biases = [
+        f.constant(random.normal(0, 30 / step, 4), "int32" if zero else "int64", (0.03 * step,)) for _ in range(4)
+    ]
+    states = [
+        f.tensor(2, 4, dtype=dtype, scales=(step,), zero=zero),
+        f.tensor(2, 4, dtype="int16", scales=(2.0**power,), zero=0),
+    ]
+    for state in states:
+        f.graph.tensors[state].isVariable = True
+    y = f.tensor(*f.graph.tensors[x].shape[:2], 4, dtype=dtype, scales=(step,), zero=zero)
+    inputs = [x, *weights, *[-1] * 3, *biases, -1, -1, *states, *[-1] * 4]
+    options = {"fusedActivationFunction": schema.ActivationFunctionType.TANH, "timeMajor": time_major, "cellClip": clip}
+    f.operator("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, [y], "UnidirectionalSequenceLSTM", **options)
+    return f.bytes()
+
+
 FOREIGN = {
+    "space to batch": _batched("SPACE_TO_BATCH_ND", (2, 4, 6, 2), (12, 2, 2, 2), [[0, 0], [0, 0]]),
+    "batch to space": _batched("BATCH_TO_SPACE_ND", (12, 2, 2, 2), (2, 3, 5, 2), [[1, 0], [0, 1]]),
+    "reverse": lambda f: f.operator("REVERSE_V2", [f.input(2, 3, 4), f.constant([1])], [f.tensor(2, 3, 4)]),
     "float boundaries": _boundaries("float32"),
     "uint8 boundaries": _boundaries("uint8"),
     "masked slice": _masked_slice,

@@ -20,6 +20,7 @@ from nxp_backend.ir import Graph, Node, Op, Quantization, Tensor
 from nxp_backend.targets import TARGETS
 from nxp_backend.tflite import write
 from testkit.harness import Function
+from testkit.tflite_files import KERAS
 
 ROOT = Path(__file__).parents[1]
 FAST = "--effort fast"
@@ -168,6 +169,31 @@ def test_a_tflite_that_takes_and_gives_uint8_runs(cli):
     np.save("unit.npy", values := np.array([[0, 0.2, 0.8, 1]]))
     cli("run bytes.tflite unit.npy -o same.npy")
     np.testing.assert_allclose(np.load("same.npy"), values, atol=1e-6)
+
+
+def test_a_tflite_compiles_and_deploys_with_no_data_and_no_torch(cli, folder):
+    Path("keras.tflite").write_bytes(KERAS["classifier"].read_bytes())
+    np.save("pixels.npy", np.zeros((1, 32, 32, 3), np.uint8))
+    for line in (
+        "compile keras.tflite -t mcxn94x --optimize memory --report keras.html",
+        "deploy keras_mcxn94x.tflite -t mcxn94x --cpu --sample pixels.npy -o keras",
+    ):
+        run = in_new_process(folder, line, "-X", "importtime")
+        assert run.returncode == 0 and " torch\n" not in run.stderr and "nxp_backend.program" in run.stderr
+    expected = nxp_backend.compile_tflite("keras.tflite", "mcxn94x", optimize="memory").tflite
+    assert Path("keras/model.tflite").read_bytes() == expected != Path("keras.tflite").read_bytes()
+    for line, message in [
+        ("compile keras.tflite x.npy", "DATA does not apply"),
+        ("compile keras.tflite --min-sqnr 20", "--min-sqnr does not apply"),
+        ("compile keras.tflite -o keras.tflite", "among the files"),
+        ("compile net.pt2", "Give DATA"),
+        ("deploy keras.tflite", "which chip"),
+    ]:
+        assert message in cli(line, code=2)
+    Path("gru.tflite").write_bytes(KERAS["gru"].read_bytes())
+    assert "WHILE" in cli("inspect gru.tflite") and "was not written" in cli("compile gru.tflite --require-npu", code=1)
+    np.save("steps.npy", np.zeros((1, 5, 4)))
+    assert "(WHILE) is not supported" in cli("run gru.tflite steps.npy", code=3)
 
 
 def test_the_command_does_what_the_library_does(cli):

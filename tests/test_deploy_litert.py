@@ -8,7 +8,7 @@ import torch
 
 from nxp_backend import Simulator, UnsupportedError, load, write_board_files
 from nxp_backend.ir import Builder, Op
-from nxp_backend.vendor.model import unpack
+from nxp_backend.tflite.tables import unpack
 from testkit.firmware import DOUBLES
 from testkit.harness import channels_last, compile_fast
 

@@ -14,11 +14,12 @@ import nxp_backend
 from nxp_backend import OptionError, tflite, write_board_files
 from nxp_backend.deploy.golden import golden_values
 from nxp_backend.deploy.interface import Interface
-from nxp_backend.deploy.kernels import kernel, kernels_for
+from nxp_backend.deploy.kernels import BUILTINS, kernel, kernels_for
 from nxp_backend.errors import UnsupportedError
 from nxp_backend.ir import Builder, Op, Quantization
 from nxp_backend.runtime import read
-from nxp_backend.vendor.model import operators_of, unpack
+from nxp_backend.tflite.tables import unpack
+from nxp_backend.vendor.model import operators_of
 from testkit.firmware import DOUBLES, Firmware, allocates
 from testkit.micro import run_micro
 
@@ -161,7 +162,7 @@ def test_cmake_builds_and_links_the_files(tmp_path, host):
 def test_every_operator_is_added_by_the_name_that_tflite_micro_has_for_it():
     header = (DOUBLES / "tensorflow/lite/micro/micro_mutable_op_resolver.h").read_text()
     methods = {name: f"Add{method}()" for method, name in re.findall(r"KERNEL\((\w+), (\w+)\)", header)}
-    for name in [*Op, "PADV2", "STRIDED_SLICE"]:
+    for name in BUILTINS:
         assert kernel(name).call == methods[name]
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -22,6 +23,7 @@ SET_UP = ("./dev ", "pip install ")
 def test_snippets(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    shutil.copy(ROOT / "examples" / "keras_rings.tflite", tmp_path)
     namespace = {"__name__": "__main__"}
     for language, code in SNIPPET.findall(page.read_text()):
         if language == "python":
@@ -55,6 +57,13 @@ def test_product_example_keeps_its_score_and_ends_in_board_files(name, tmp_path,
     scores = re.search(r"([\d.]+) in float, ([\d.]+) compiled", run_example(name, tmp_path, monkeypatch, capsys))
     assert float(scores[2]) > float(scores[1]) - 0.02 > 0.85
     assert len(list(tmp_path.glob("board/*.tflite"))) == 1
+
+
+def test_keras_example_shrinks_its_file_and_ends_in_board_files(tmp_path, monkeypatch, capsys):
+    assert "The original sees a ring, and the new file a ring" in run_example(
+        "keras_file.py", tmp_path, monkeypatch, capsys
+    )
+    assert (tmp_path / "board" / "rings.tflite").read_bytes() == (tmp_path / "rings_mcxn94x.tflite").read_bytes()
 
 
 def test_mobilenet_example_names_the_cat(tmp_path, monkeypatch, capsys):

@@ -37,6 +37,7 @@ ALLOWED = dict.fromkeys(BASE, BASE) | {
     "whole": {*BACK_END, "fx", "converters", "partitioner", *TORCH},
     "deploy": {*BACK_END, "runtime", "whole", "internals", "executorch", "flatbuffers", "ai_edge_litert"},
     "report": {*BACK_END, "accuracy", "whole"},
+    "recompile": {*BACK_END, "report"},
     "compiled": {...},
     "compilation": {...},
     "compiler": {...},

@@ -136,7 +136,7 @@ def test_saved_files_tell_what_their_bytes_hold():
         assert (report.layers, report.estimate, report.fidelity) == (full.layers, full.estimate, [])
         assert sum(fusion.bytes_saved for fusion in report.partitions[0].strided.fusions) == 3200
     foreign = nxp_backend.inspect(tflite.without_plans(payload))
-    assert foreign.ram.arena_bytes is None and "at least" in str(foreign) and "<polyline" in foreign.to_html()
+    assert foreign.ram.arena_bytes >= bare.ram.arena_bytes and "<polyline" in foreign.to_html()
 
 
 def test_a_saved_file_shows_the_pads_that_were_fused():

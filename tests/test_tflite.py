@@ -115,13 +115,14 @@ def weights_of(graph):
         (set_field(lambda g: g.tensors[0], shape=[1, 1 << 20, 1 << 20, 3]), "bytes in a tensor, and the limit"),
         (set_field(lambda g: g.tensors[0], type=schema.TensorType.STRING), "type STRING"),
         (set_field(weights_of, shape=[8, 3, 3, 3]), "108 bytes of data"),
-        (set_field(weights_of, buffer=0), "before it is written"),
+        (set_field(weights_of, buffer=0), "an encoding for each channel"),
         (
             set_field(lambda g: weights_of(g).quantization, scale=[1, 1], zeroPoint=[0, 0]),
             "one for each output channel",
         ),
         (set_field(lambda g: weights_of(g).quantization, scale=[1, np.nan, 1, 1]), "finite"),
-        (set_field(lambda g: g.tensors[1].quantization, scale=[0.0]), "quantized differently"),
+        (set_field(lambda g: g.tensors[1].quantization, scale=[0.1]), "quantized differently"),
+        (lambda model: model.subgraphs[0].operators.reverse(), "before it is written"),
         (set_field(lambda g: g.operators[0], outputs=[99]), "tensor 99"),
         (set_field(lambda g: g.operators[0].builtinOptions, strideH=0), "CONV_2D cannot take"),
         (lambda model: model.subgraphs.append(model.subgraphs[0]), "2 subgraphs"),
@@ -161,6 +162,11 @@ def test_a_huge_window_over_a_tiny_input_is_refused():
 def test_a_file_compiled_for_the_npu_is_refused():
     with pytest.raises(FileFormatError, match="NeutronGraph"):
         read((FIXTURES / "rt700_cifarnet_neutron.tflite").read_bytes())
+
+
+def test_mutated_files_of_other_converters_are_refused_or_compile():
+    files = fuzz_reader.imported_corpus()
+    assert {fuzz_reader.imported_outcome(files, seed) for seed in range(25)} >= {"refused", "reported", "ran"}
 
 
 def test_mutated_files_are_refused_or_run():

@@ -47,6 +47,7 @@ example:
   nxp-backend validate model.pt2 held-out/ --normalize imagenet --pte model.pte
   nxp-backend evaluate model.pt2 labelled/ --normalize imagenet --pte model.pte
   nxp-backend deploy model.pte -o board/
+  nxp-backend compile keras.tflite --target mcxn94x --optimize memory
 
 exit codes:
   0 success   1 a check failed   2 bad option   3 bad model, data or file
@@ -70,9 +71,12 @@ def parser() -> argparse.ArgumentParser:
         sub.add_argument("-v", "--verbose", action="store_true", help="show other libraries' logs, and tracebacks")
         return sub
 
-    sub = command("compile", "quantize a model, lower it for a chip, validate it and save a .pte")
-    _add_model(sub, "calibration data")
-    sub.add_argument("-o", "--output", type=Path, metavar="FILE", help="the .pte (default: the model's name, here)")
+    sub = command("compile", "quantize a model for a chip and save a .pte, or shrink an int8 .tflite")
+    # With nargs="*", no option could stand between the model and its data.
+    _add_model(sub, "calibration data, which a .tflite does not need", "a .tflite, or ").required = False
+    sub.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="(default: NAME.pte or NAME_TARGET.tflite, here)"
+    )
     sub.add_argument("--require-npu", action="store_true", help="fail if any operator stays on the CPU")
     sub.add_argument("--no-validate", action="store_true", help="skip the check of each operator against PyTorch")
     _add_min_sqnr(sub)
@@ -106,18 +110,18 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument("--metric", metavar="FILE.py:FUNCTION", help="of the outputs and the labels (default: top-1)")
 
     sub = command("inspect", "report on a saved .pte or .tflite")
-    sub.add_argument("file", type=Path, metavar="FILE", help="a .pte or an int8 .tflite")
+    sub.add_argument("file", type=Path, metavar="FILE", help="a .pte or any .tflite")
     sub.add_argument("-t", "--target", help="the chip to hold a .tflite against; a .pte knows its own")
     _add_report(sub)
 
-    sub = command("deploy", "make the files for a board from a .pte")
-    sub.add_argument("file", type=Path, metavar="FILE", help="a .pte from compile")
+    sub = command("deploy", "make the files for a board from a .pte or .tflite")
+    sub.add_argument("file", type=Path, metavar="FILE", help="a .pte or .tflite, as compile saves them")
+    sub.add_argument("-t", "--target", help="the chip that a .tflite is for; a .pte knows its own")
     sub.add_argument("-o", "--output", type=Path, default=Path("board"), metavar="FOLDER", help="(default: board)")
     sub.add_argument(
         "--runtime",
         choices=("executorch", "tflite-micro", "litert"),
-        default="executorch",
-        help="(default: executorch)",
+        help="(default: executorch, or for a .tflite the chip's first other one)",
     )
     sub.add_argument("--cpu", action="store_true", help="tflite-micro: skip the vendor's compiler, so no NPU is used")
     sub.add_argument("--name", default="model", help="starts each file name and C identifier (default: model)")
@@ -126,12 +130,15 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
-def _add_model(sub: argparse.ArgumentParser, purpose: str) -> None:
-    sub.add_argument("model", metavar="MODEL", help="a .pt2 file, module:callable or file.py:callable; all run as code")
-    sub.add_argument("data", type=Path, nargs="+", metavar="DATA", help=f"{purpose}: {_DATA}")
+def _add_model(sub: argparse.ArgumentParser, purpose: str, other: str = "") -> argparse.Action:
+    sub.add_argument(
+        "model", metavar="MODEL", help=f"{other}a .pt2 file, module:callable or file.py:callable, which run as code"
+    )
+    data = sub.add_argument("data", type=Path, nargs="+", metavar="DATA", help=f"{purpose}: {_DATA}")
     sub.add_argument(
         "--input-shape", type=_shape, action="append", metavar="1,3,96,96", help="for a callable, once for each input"
     )
+    return data
 
 
 def _add_pair(sub: argparse.ArgumentParser, purpose: str) -> None:

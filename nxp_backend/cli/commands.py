@@ -10,27 +10,38 @@ import numpy as np
 from rich.text import Text
 
 from .. import report
-from ..errors import FileFormatError, OptionError
+from ..errors import OptionError
 from ..files import write_atomically
 from ..program import read_program
 from ..progress import step
 from ..report.layout import counted, printable
 from ..report.terminal import draw
+from ..targets import DEFAULT_TARGET, get_target
 from . import results
+from .arguments import parser
 from .checks import evaluate_model, validate_model
 from .compiling import compile_with, load_model
 from .data import Data
 from .labels import read_names
-from .saved import open_file
-from .source import Source
+from .saved import SavedModel, open_file
+from .source import Source, is_tflite
 from .terminal import Command, Note, Result
 
 _VALIDATED_SAMPLES = 2
 _REPORT_SUFFIXES = (".html", ".json", ".txt")
+_FOR_TFLITE = (
+    *("model", "target", "optimize", "sram_budget", "require_npu"),
+    *("output", "report", "full", "json", "verbose"),
+)
 
 
 def compile_model(options: Namespace, note: Note) -> Result:
-    source, data = Source.parse(options.model), Data(options.data, options, note)
+    if is_tflite(options.model):
+        return _compile_tflite(options)
+    source = Source.parse(options.model)
+    if not options.data:
+        raise OptionError(f"Give DATA too: {source} is a PyTorch model, and its scales come from calibration data.")
+    data = Data(options.data, options, note)
     output = options.output or Path(f"{source.name}.pte")
     _require_writable(output, (".pte",), [Path(source.place), *data.files])
     _require_writable(options.report, _REPORT_SUFFIXES)
@@ -41,13 +52,37 @@ def compile_model(options: Namespace, note: Note) -> Result:
     found = compiled.report
     found.title = source.name
     if options.require_npu and found.cpu_operators:
-        left = counted(len(found.cpu_operators), "operator")
-        return _reported(found, options, [], f"{left} would run on the CPU, so {output} was not written.")
+        return _refused(found, options, output)
     _write(output, compiled.pte)
     planar = {x.shape for x in model.inputs if x.channel_axis == 1 and (x.known_axis == 1 or x.channels == 3)}
     if any(port.layout == "NCHW" and port.shape in planar and port.shape[1] > 1 for port in found.inputs):
         note("The NPU has to transpose the NCHW input. With --channels-last, the board gives it as NHWC instead.")
     return _reported(found, options, [output])
+
+
+def _compile_tflite(options: Namespace) -> Result:
+    from ..recompile import compile_tflite
+
+    source, defaults = Path(options.model), vars(parser().parse_args(["compile", "MODEL"]))
+    for key, value in vars(options).items():
+        if key not in _FOR_TFLITE and (key not in defaults or value != defaults[key]):
+            what = "DATA" if key == "data" else f"--{key.replace('_', '-')}"
+            raise OptionError(f"{source} is quantized already and keeps its results, so {what} does not apply to it.")
+    target = get_target(options.target or DEFAULT_TARGET).name
+    output = options.output or Path(f"{source.stem}_{target}.tflite")
+    _require_writable(output, (".tflite",), [source])
+    _require_writable(options.report, _REPORT_SUFFIXES, [source])
+    with step("Compiling"):
+        compiled = compile_tflite(source, target, optimize=options.optimize or "speed", sram_budget=options.sram_budget)
+    if options.require_npu and compiled.report.cpu_operators:
+        return _refused(compiled.report, options, output)
+    _write(output, compiled.tflite)
+    return _reported(compiled.report, options, [output])
+
+
+def _refused(found: report.Report, options: Namespace, output: Path) -> Result:
+    left = counted(len(found.cpu_operators), "operator")
+    return _reported(found, options, [], f"{left} would run on the CPU, so {output} was not written.")
 
 
 def inspect_file(options: Namespace, note: Note) -> Result:
@@ -87,15 +122,20 @@ def deploy_file(options: Namespace, note: Note) -> Result:
     from ..deploy import write_board_files
 
     sample = None
-    if read_program(options.file.read_bytes(), options.file.name).is_tflite:
-        raise FileFormatError(f"{options.file} is a .tflite file, and board files are made from a .pte.")
+    program = read_program(options.file.read_bytes(), options.file.name)
     if options.sample:
-        saved = open_file(options.file, "forward")
+        saved = SavedModel(program, "forward")
         (first,) = Data([options.sample], options, note).samples(saved.inputs, "Reading", limit=1)
         sample = first.arrays
     with step("Making the board files"):
         deployment = write_board_files(
-            options.file, options.output, runtime=options.runtime, cpu=options.cpu, name=options.name, sample=sample
+            options.file,
+            options.output,
+            runtime=options.runtime,
+            target=options.target,
+            cpu=options.cpu,
+            name=options.name,
+            sample=sample,
         )
     return Result(deployment.to_dict, lambda _: [Text(printable(line)) for line in str(deployment).split("\n")])
 

@@ -1,5 +1,6 @@
 """Where a model comes from. Mistakes here are caught before the seconds that importing torch takes."""
 
+import os
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,15 @@ from typing import Self
 from ..errors import ModelError, OptionError
 
 _EXPORT = "Save the model with torch.export.save, or give module:callable."
+
+
+def is_tflite(text: str) -> bool:
+    """By what the file holds. One that is too short to tell goes by its name."""
+    if not os.path.isfile(text):
+        return False
+    with open(text, "rb") as file:
+        start = file.read(8)
+    return start[4:] == b"TFL3" or (len(start) < 8 and text.endswith(".tflite"))
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,8 @@ class Source:
                 f"{text} is compiled already, and MODEL is the PyTorch model: a .pt2 file or module:callable. "
                 "To validate a saved file, give it with --pte."
             )
+        if text.endswith((".keras", ".h5")):
+            raise ModelError(f"{text} is a Keras model. Convert it to an int8 .tflite first, as docs/tflite.md shows.")
         if text.endswith(".py"):
             raise ModelError(f"Say which function or class of {text} makes the model, as in {text}:build.")
         try:

@@ -1,17 +1,19 @@
 """The self-test's inputs and outputs, and how far a board may stray from those outputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ..errors import DataError
-from ..ir import Graph, Op, Tensor
+from ..ir import Graph, Node, Op, Tensor
 from ..ir.ops import MOVES, is_quantized
 from ..program import Partition, TensorInfo
-from ..simulator import Simulator, evaluate
+from ..simulator import Evaluator, Simulator, evaluate
+from ..simulator.checks import checked_inputs
 from ..targets import Target
+from ..tflite.calls import LSTM
 from ..vendor import VendorModel
 from ..vendor.agreement import Shipped
 from .interface import Interface
@@ -20,7 +22,12 @@ _DISTURBED_RUNS = 4
 _LEAST_STEPS, _MOST_STEPS = 3, 32  # Of int8. With much more, a wrong result would pass.
 _LEAST_SHARE, _MOST_SHARE = 1e-4, _MOST_STEPS / 128  # Of the largest float in an output.
 Arrays = Sequence[np.ndarray]
-Run = Callable[..., Arrays]
+
+
+class Runner(Protocol):
+    def run(self, *arrays: np.ndarray) -> Arrays: ...
+
+    def reset(self) -> None: ...
 
 
 class Golden(NamedTuple):
@@ -29,7 +36,7 @@ class Golden(NamedTuple):
     tolerances: Sequence[float]
 
 
-def checked(model: VendorModel, partition: Partition, target: Target) -> Run | None:
+def checked(model: VendorModel, partition: Partition, target: Target) -> Runner | None:
     """Runs the vendor's file, if we can simulate it. That raises `ToolError` if it computes other than the payload."""
     if not target.uses_vela:
         return None
@@ -38,17 +45,19 @@ def checked(model: VendorModel, partition: Partition, target: Target) -> Run | N
         with suppress(DataError):
             ports = zip(partition.inputs, partition.model.graph.inputs)
             shipped.run(*(_made_up(info, random, tame).reshape(tensor.shape) for info, tensor in ports))
-    return shipped.run
+    return shipped
 
 
-def golden_values(interface: Interface, sample: Sequence[Any] | None, on_npu: bool, shipped: Run | None) -> Golden:
+def golden_values(interface: Interface, sample: Sequence[Any] | None, on_npu: bool, shipped: Runner | None) -> Golden:
     """`shipped` runs the very file. `on_npu` is for kernels that we cannot simulate, which may round in their own way.
 
     So may a board's floats. No silicon has told us by how much, so an output may stray twice as far as it does with
     one step of noise wherever such values are quantized.
     """
+    if interface.partition.model.refusal:
+        return without_outputs(interface, sample)
     simulator, random = Simulator(interface.partition.payload), np.random.default_rng(0)
-    graph, run = simulator.graph, shipped or simulator.run
+    graph, run = simulator.graph, shipped or simulator
     if sample is not None:
         inputs = _given(interface, sample)
         outputs = _run(interface, graph, run, inputs)
@@ -60,16 +69,13 @@ def golden_values(interface: Interface, sample: Sequence[Any] | None, on_npu: bo
     inner = {node.output for node in graph.nodes if node.inputs[0].dtype.kind == "f"}
     inner = inexact & (inner | {node.inputs[0] for node in graph.nodes if node.op is Op.DEQUANTIZE})
 
-    def noisily(*arrays: np.ndarray) -> Arrays:
-        values = dict(zip(graph.inputs, arrays))
-        for node in graph.nodes:
-            result = evaluate(node, [values[t] if t.data is None else t.data for t in node.inputs])
-            values[node.output] = _disturbed(result, node.output, random) if node.output in inner else result
-        return [values[tensor] for tensor in graph.outputs]
+    def noisily(node: Node, operands: Arrays) -> np.ndarray:
+        result = evaluate(node, operands)
+        return _disturbed(result, node.output, random) if node.output in inner else result
 
     def disturbed_run() -> Arrays:
         given = [_disturbed(x, slot.tensor, random) if on_npu else x for x, slot in zip(inputs, interface.inputs)]
-        return _run(interface, graph, noisily if inner else simulator.run, given)
+        return _run(interface, graph, Evaluator(graph, noisily) if inner else simulator, given)
 
     noisy = [disturbed_run() for _ in range(_DISTURBED_RUNS)]
     tolerances = [
@@ -79,12 +85,18 @@ def golden_values(interface: Interface, sample: Sequence[Any] | None, on_npu: bo
     return Golden(inputs, outputs, tolerances)
 
 
+def without_outputs(interface: Interface, sample: Sequence[Any] | None) -> Golden:
+    """For a model whose results on the board nothing here can tell."""
+    made_up = [_made_up(slot.tensor, np.random.default_rng(0), tame=True) for slot in interface.inputs]
+    return Golden(made_up if sample is None else _given(interface, sample), [], [])
+
+
 def _inexact(graph: Graph, on_npu: bool) -> set[Tensor]:
-    """What follows from an NPU's arithmetic, or from that of floats."""
+    """What follows from an NPU's arithmetic, from that of floats, or from an LSTM, whose libraries differ."""
     found = set[Tensor]()
     for node in graph.nodes:
         in_float = node.output.dtype.kind == "f" and node.op not in MOVES | {Op.CAST, Op.DEQUANTIZE}
-        if in_float or (on_npu and is_quantized(node)) or found.intersection(node.inputs):
+        if in_float or node.name == LSTM or (on_npu and is_quantized(node)) or found.intersection(node.inputs):
             found.add(node.output)
     return found
 
@@ -100,24 +112,28 @@ def _tolerance(tensor: TensorInfo, exactly: np.ndarray, others: Arrays) -> float
     return float(f"{np.clip(change, _LEAST_SHARE * peak, _MOST_SHARE * peak):.3g}")
 
 
-def _run(interface: Interface, graph: Graph, run: Run, inputs: Arrays) -> Arrays:
+def _run(interface: Interface, graph: Graph, runner: Runner, inputs: Arrays) -> Arrays:
     states = interface.method.state
+    runner.reset()
     arrays = {slot.position: array for slot, array in zip(interface.inputs, inputs)}
     arrays |= {state.input.position: state.initial for state in states}
     for _ in range(interface.runs):
-        results = run(*(arrays[position].reshape(tensor.shape) for position, tensor in enumerate(graph.inputs)))
+        results = runner.run(*(arrays[position].reshape(tensor.shape) for position, tensor in enumerate(graph.inputs)))
         arrays |= {state.input.position: results[state.output.position] for state in states}
     return [results[slot.position] for slot in interface.outputs]
 
 
 def _given(interface: Interface, sample: Sequence[Any]) -> Arrays:
+    sample = sample if isinstance(sample, tuple | list) else [sample]
+    if interface.is_tflite:
+        return checked_inputs(interface.partition.model.graph.inputs, sample, quantize=True)
     from ..runtime.loaded import stored_inputs  # It imports torch.
 
-    stored = stored_inputs(interface.method, sample if isinstance(sample, tuple | list) else [sample])
+    stored = stored_inputs(interface.method, sample)
     return [slot.tensor.convert(stored[slot.number], interface.method.inputs[slot.number]) for slot in interface.inputs]
 
 
-def _made_up_run(interface: Interface, graph: Graph, run: Run, random: np.random.Generator) -> tuple[Arrays, Arrays]:
+def _made_up_run(interface: Interface, graph: Graph, run: Runner, random: np.random.Generator) -> tuple[Arrays, Arrays]:
     """Noise, or else tamer values, for a model that takes a logarithm of its input or looks it up in a table."""
     for tame in (False, True):
         inputs = [_made_up(slot.tensor, random, tame) for slot in interface.inputs]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ..ir.ops import has_calls
 from ..program import Method, TensorInfo
 
 STATEFUL_RUNS = 3
@@ -20,8 +21,8 @@ class Slot:
 class Interface:
     """Of a method that is one partition, as `whole_method` gives it."""
 
-    def __init__(self, method: Method) -> None:
-        self.method, self.partition = method, method.partitions[0]
+    def __init__(self, method: Method, is_tflite: bool = False) -> None:
+        self.method, self.partition, self.is_tflite = method, method.partitions[0], is_tflite
         self.inputs = [
             Slot(
                 f"input{number}" + f"_{copy}" * bool(copy), number, port.position, self.partition.inputs[port.position]
@@ -45,6 +46,16 @@ class Interface:
         return [number for number in range(len(self.method.inputs)) if number not in self.method.fixed]
 
     @property
+    def has_variables(self) -> bool:
+        """Whether the interpreter may keep state of its own."""
+        return has_calls(self.partition.model.graph)
+
+    @property
+    def resource_variables(self) -> int:
+        nodes = (node for subgraph in self.partition.model.decoded for nodes in subgraph for node in nodes)
+        return len({node["operator"].variable for node in nodes if node.name == "VAR_HANDLE"})
+
+    @property
     def runs(self) -> int:
         """How often the self-test runs the model: enough for state to come round."""
-        return STATEFUL_RUNS if self.method.state else 1
+        return STATEFUL_RUNS if self.method.state or self.has_variables else 1

@@ -3,11 +3,15 @@
 import numpy as np
 
 from ..errors import FileFormatError, UnsupportedError
+from ..ir import Op
 from ..memory import BOARD, micro_arena
+from ..memory.micro import HOST
 from ..targets import micro_refusal
+from ..tflite.tables import unpack
+from ..vendor.arena import file_arena
 from .deployment import Deployment, Request
 from .golden import golden_values
-from .kernels import kernels_for
+from .kernels import kernels_for, missing_kernel
 from .single_file import SingleFile
 from .sources import render
 
@@ -17,20 +21,33 @@ _SOURCES = (".h", ".cpp", "_data.c", "_self_test.c")
 def for_micro(request: Request) -> tuple[dict[str, bytes], Deployment]:
     file, name = SingleFile(request), request.name
     source, interface = file.partition.model, file.interface
-    if source.offline is None:
+    board_arena = None
+    if file.model:
+        arena = file.model.arena_bytes
+    elif interface.is_tflite:
+        arena = file_arena(source, unpack(file.data)).needed
+    elif source.offline:
+        arena, board_arena = (micro_arena(source.graph, source.offline, build).needed for build in (HOST, BOARD))
+    else:
         raise FileFormatError("The partition has no memory plan for TFLite Micro.")
-    arena = file.model.arena_bytes if file.model else micro_arena(source.graph, source.offline).needed
     deployment = file.deployment("tflite-micro", arena_bytes=arena)
-    for node in source.graph.nodes:
-        if (request.cpu or node.op in deployment.cpu_kernels) and (reason := micro_refusal(node)):
+    for node in (
+        node for subgraph in source.decoded for nodes in subgraph for node in nodes if node.op is not Op.RESULT
+    ):
+        on_cpu = request.cpu or node.op is Op.CALL or node.op in deployment.cpu_kernels
+        if on_cpu and (reason := missing_kernel(node) if node.op is Op.CALL else micro_refusal(node)):
             where = f" It is {node.origin}." if node.origin.operator else ""
             raise UnsupportedError(f"{reason}, and this one would have to run on the CPU.{where}")
     golden = golden_values(interface, request.sample, on_npu=not (request.cpu or file.run), shipped=file.run)
     values = {
         "interface": interface,
-        "board_arena": None if file.model else micro_arena(source.graph, source.offline, BOARD).needed,
+        "board_arena": board_arena,
         "data": np.frombuffer(file.data, np.uint8),
-        "kernels": kernels_for(file.model.operators if file.model else file.cpu_operators),
+        "kernels": kernels_for(file.model.operators if file.model else file.cpu_operators, name),
+        "unknown": sorted(
+            {node.name for node in source.graph.nodes if node.op is Op.CALL and node["operator"].refusal}
+        ),
+        "has_plan": bool(source.offline),
         "places": file.places,
         "golden": [*golden.inputs, *golden.outputs],
         "tolerances": golden.tolerances,

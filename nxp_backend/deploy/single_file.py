@@ -3,11 +3,12 @@
 from typing import Any
 
 from ..errors import ToolError
+from ..tflite.tables import unpack
 from ..vendor import compile_for_npu
-from ..vendor.model import operators_of, unpack
+from ..vendor.model import operators_of
 from ..whole import whole_method
 from .deployment import Deployment, Request
-from .golden import Run, checked
+from .golden import Runner, checked
 from .interface import Interface
 
 
@@ -16,11 +17,11 @@ class SingleFile:
 
     def __init__(self, request: Request) -> None:
         program, target = request.program, request.target
-        self._target, self.interface = target, Interface(whole_method(program))
+        self._target, self.interface = target, Interface(whole_method(program), program.is_tflite)
         self.partition = partition = self.interface.partition
         # Where each of the partition's inputs and outputs is in the file's lists.
         self.places = {"input": [*range(len(partition.inputs))], "output": [*range(len(partition.outputs))]}
-        self.run: Run | None = None  # Gives the results of `data` itself, where its NPU can be simulated.
+        self.run: Runner | None = None  # Gives the results of `data` itself, where its NPU can be simulated.
         if request.cpu:
             self.model, self.data, self.cpu_operators = None, partition.payload, operators_of(unpack(partition.payload))
             return

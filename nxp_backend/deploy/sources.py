@@ -22,6 +22,7 @@ def render(templates: Mapping[str, str], request: Request, deployment: Deploymen
     own = {"README.md": f"{name}_README.md", "CMakeLists.txt": f"{name}.cmake"}
     own = {usual: other if _is_taken(usual, request) else usual for usual, other in own.items()}
     values |= {"name": name, "NAME": name.upper(), "deployment": deployment, "target": request.target, "on_npu": on_npu}
+    values["is_tflite"] = request.program.is_tflite
     files = {}
     for file, template in templates.items():
         text = _TEMPLATES.get_template(f"{template}.jinja").render(

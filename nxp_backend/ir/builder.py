@@ -10,7 +10,19 @@ from numpy.typing import DTypeLike
 from ..errors import UnsupportedError
 from ..refusals import Refusal
 from .graph import Graph, Node, Origin, Quantization, Tensor
-from .ops import COMPARISONS, POOLS, WITH_ACTIVATION, Activation, Op, Padding, Pair, Window, output_shape, value_inputs
+from .ops import (
+    COMPARISONS,
+    OPAQUE,
+    POOLS,
+    WITH_ACTIVATION,
+    Activation,
+    Op,
+    Padding,
+    Pair,
+    Window,
+    output_shape,
+    value_inputs,
+)
 
 _RESULT_DTYPES = {Op.ARG_MAX: np.int32, Op.DEQUANTIZE: np.float32, **dict.fromkeys(COMPARISONS, np.bool_)}
 
@@ -143,7 +155,7 @@ class Builder:
 
 
 def needed_for(outputs: Sequence[Tensor], nodes: Sequence[Node]) -> tuple[Node, ...]:
-    needed = set(outputs)
+    needed = {*outputs, *(node.output for node in nodes if node.op in OPAQUE)}
     for node in reversed(nodes):
         needed.update(node.inputs if node.output in needed else ())
     return tuple(node for node in nodes if node.output in needed)

@@ -170,6 +170,11 @@ class Node:
         return self.options[option]
 
     @property
+    def name(self) -> str:
+        """Of the operator, which for a CALL is the file's own."""
+        return str(self.options.get("name", self.op))
+
+    @property
     def activations(self) -> tuple[Tensor, ...]:
         """The inputs that are not constants."""
         return tuple(tensor for tensor in self.inputs if not tensor.is_constant)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import GraphError
-from .graph import Node, Quantization, Shape, Tensor
+from .graph import Graph, Node, Quantization, Shape, Tensor
 
 Pair = tuple[int, int]
 
@@ -110,6 +110,9 @@ class Op(_Named):
     NOT_EQUAL = auto()
     CUMSUM = auto()  # axis
     SELECT_V2 = auto()  # (condition, a, b), with broadcasting
+    # An operator of somebody's file that has none of these forms. It may have state, and any number of outputs.
+    CALL = auto()  # (token, *operands); name, operator. Gives an empty token, which the next CALL waits for
+    RESULT = auto()  # (token); position, shape. An output, which the CALL has already written
 
 
 class Trait(Flag):
@@ -128,6 +131,7 @@ class Trait(Flag):
     ONE_SCALE = auto()  # computes, but cannot rescale
     UNQUANTIZED = auto()  # takes only floats, plain integers or booleans
     COMPARISON = auto()
+    OPAQUE = auto()  # never changed, and kept even if nothing reads it
 
 
 _LAYER, _POOL = Trait.WEIGHTED | Trait.ACTIVATION, Trait.POOL | Trait.WINDOWED | Trait.ACTIVATION | Trait.ONE_SCALE
@@ -155,6 +159,7 @@ TRAITS = {
     **dict.fromkeys([Op.LOGICAL_AND, Op.LOGICAL_OR], _PLAIN_BINARY),
     Op.DIV: _PLAIN_BINARY | Trait.ACTIVATION,
     **dict.fromkeys([Op.CUMSUM, Op.SELECT_V2], Trait.UNQUANTIZED),
+    **dict.fromkeys([Op.CALL, Op.RESULT], Trait.UNQUANTIZED | Trait.OPAQUE),
 }
 
 
@@ -167,6 +172,7 @@ WEIGHTED, DENSE, WINDOWED, POOLS = map(having, (Trait.WEIGHTED, Trait.DENSE, Tra
 REDUCTIONS, RESIZES, WITH_ACTIVATION = map(having, (Trait.REDUCTION, Trait.RESIZE, Trait.ACTIVATION))
 MOVES, VIEWS, PADS = map(having, (Trait.MOVE, Trait.VIEW, Trait.PADDING))
 COMPARISONS, QUANTIZABLE = having(Trait.COMPARISON), frozenset(Op) - having(Trait.UNQUANTIZED)
+OPAQUE = having(Trait.OPAQUE)
 
 # What TFLite Micro's kernels take in place of quantized values.
 UNQUANTIZED_DTYPES = {
@@ -199,6 +205,23 @@ def is_quantized(node: Node) -> bool:
 def has_unquantized_values(node: Node) -> bool:
     """Whether only a CPU could run the node. Quantizing floats and dequantizing count too."""
     return node.op is Op.DEQUANTIZE or node.op not in QUANTIZABLE or node.inputs[0].quantization is None
+
+
+def operators(graph: Graph) -> list[Node]:
+    """The nodes that are operators in the graph's file, in its order."""
+    return [node for node in graph.nodes if node.op is not Op.RESULT]
+
+
+def has_calls(graph: Graph) -> bool:
+    return any(node.op is Op.CALL for node in graph.nodes)
+
+
+def results(node: Node, graph: Graph) -> list[Tensor]:
+    """What an operator writes."""
+    if node.op is not Op.CALL:
+        return [node.output]
+    found = (user for user in graph.users[node.output] if user.op is Op.RESULT)
+    return [result.output for result in sorted(found, key=lambda result: result["position"])]
 
 
 def multiply_adds(node: Node) -> int:
@@ -388,4 +411,6 @@ _SHAPE_RULES: dict[Op, Callable[[Op, Sequence[Tensor], Mapping[str, Any]], Shape
     Op.RESHAPE: _reshape,
     Op.SLICE: _slice,
     Op.TRANSPOSE: _transpose,
+    Op.CALL: lambda *_: (0,),
+    Op.RESULT: lambda op, inputs, options: options["shape"],
 }

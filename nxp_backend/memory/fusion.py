@@ -92,7 +92,7 @@ class Forest:
         self._apart, self._peak, self._plain = apart, peak, plain
         self.lifetimes = lifetimes(graph)
         self.accessors = {t: Accessor.dense(0, t.shape, t.dtype.itemsize) for t in self.lifetimes}  # from the root
-        self.trees = {t: [t] for t in self.lifetimes}  # by root; parents come before their children
+        self.trees = {t: [t] for t in self.lifetimes if t.size}  # by root; parents come before their children
         self.fusions: list[Fusion] = []
         self._root = {t: t for t in self.lifetimes}
         self._links: dict[Tensor, tuple[Tensor, tuple[Step, ...]]] = {}

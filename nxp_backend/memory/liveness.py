@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ..ir import Accessor, Arena, Graph, Tensor
+from ..ir import Accessor, Arena, Graph, Op, Tensor
 
 ALIGNMENT = 16
 
@@ -40,7 +40,7 @@ def lifetimes(graph: Graph) -> dict[Tensor, Lifetime]:
     first = dict.fromkeys(graph.inputs, -1)
     last = dict(first)
     for step, node in enumerate(graph.nodes):
-        first[node.output] = last[node.output] = step
+        first[node.output], last[node.output] = first[node.inputs[0]] if node.op is Op.RESULT else step, step
         for tensor in node.inputs:
             last[tensor] = step
     last.update(dict.fromkeys(graph.outputs, len(graph.nodes) - 1))

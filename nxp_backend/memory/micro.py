@@ -71,7 +71,7 @@ def scratch(node: Node) -> list[int]:
     return [aligned(4 * node.output.rank)] * 2 if node.op is Op.MIRROR_PAD else []
 
 
-def _weight_scales(node: Node) -> int:
+def weight_scales(node: Node) -> int:
     return len(node.inputs[1].q.scales) if is_quantized(node) else 0
 
 
@@ -99,8 +99,10 @@ def cmsis_scratch(node: Node) -> list[int]:
 
 def state_bytes(node: Node, build: Build = HOST) -> int:
     """What one more operator adds to the tail, with its output but without its constants."""
+    if node.op is Op.RESULT:
+        return build.tensor
     size = build.operator + build.tensor + build.kernels.get(node.op, 32)
-    if node.op in WEIGHTED and (node.op is not Op.FULLY_CONNECTED or _weight_scales(node) > 1):
+    if node.op in WEIGHTED and (node.op is not Op.FULLY_CONNECTED or weight_scales(node) > 1):
         return size + 2 * aligned(4 * node.output.shape[-1])  # a multiplier and a shift for each channel
     if node.op is Op.BATCH_MATMUL:
         transposed = zip(node.inputs, (node["adjoint"][0], not node["adjoint"][1]))
@@ -157,10 +159,18 @@ def head_bytes(graph: Graph, offline: Arena, borrowed: Callable[[Node], list[int
 
 def micro_arena(graph: Graph, offline: Arena, build: Build = HOST) -> MicroArena:
     head, tail = head_bytes(graph, offline, scratch), tail_bytes(graph, build)
-    # Before the tensors move in, the head holds one kernel's view of its operands, and then the planner's tables.
     buffers = len(graph.inputs) + sum(1 + max(len(scratch(node)), len(cmsis_scratch(node))) for node in graph.nodes)
-    scales = max((_weight_scales(node) for node in graph.nodes if node.op in WEIGHTED), default=0)
-    requests = 512 + 16 * (buffers - len(graph.nodes))
-    setup = requests + max(1536 + 12 * scales, 40 * buffers + build.lifetime * (buffers + constant_count(graph)))
-    most = max(head, head_bytes(graph, offline, cmsis_scratch), aligned(setup))
-    return MicroArena(head, tail, most + tail + 2 * ALIGNMENT)
+    scales = max((weight_scales(node) for node in graph.nodes if node.op in WEIGHTED), default=0)
+    most, tensors = max(head, head_bytes(graph, offline, cmsis_scratch)), buffers + constant_count(graph)
+    return with_setup(head, most, tail, buffers, tensors, buffers - len(graph.nodes), scales, build)
+
+
+def with_setup(
+    head: int, most: int, tail: int, buffers: int, tensors: int, requests: int, scales: int, build: Build = HOST
+) -> MicroArena:
+    """Before the tensors move in, the head holds one kernel's view of its operands, and then the planner's tables.
+
+    `most` is the largest head with any of the kernels, which make `requests` for scratch.
+    """
+    setup = 512 + 16 * requests + max(1536 + 12 * scales, 40 * buffers + build.lifetime * tensors)
+    return MicroArena(head, tail, max(most, aligned(setup)) + tail + 2 * ALIGNMENT)

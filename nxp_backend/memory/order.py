@@ -32,7 +32,9 @@ def hoist_aliases(graph: Graph, also: Collection[Tensor] = ()) -> Graph:
     for node in graph.nodes:
         (
             aliases[node.inputs[0]]
-            if (is_alias(node) and node.activations) or (node.op is Op.SLICE and node.output in also)
+            if (is_alias(node) and node.activations)
+            or (node.op is Op.SLICE and node.output in also)
+            or node.op is Op.RESULT
             else others
         ).append(node)
     pending = [*(node for tensor in graph.inputs for node in aliases[tensor]), *others][::-1]

@@ -36,7 +36,7 @@ def _narrowed(node: Node, target: Target) -> list[Node]:
 
 
 def _is_uniform(node: Node) -> bool:
-    if node.op is not Op.DEPTHWISE_CONV_2D or node.activations != node.inputs[:1]:
+    if node.op is not Op.DEPTHWISE_CONV_2D or node.activations != node.inputs[:1] or not node.output.quantization:
         return False
     x, weights, *bias = node.inputs
     pointwise = weights.size == x.shape[3] and node.output.shape == x.shape

@@ -2,7 +2,7 @@
 
 from ..errors import GraphError
 from ..ir import Accessor, Arena, Graph, Node, Op, Tensor
-from ..ir.ops import ELEMENTWISE
+from ..ir.ops import ELEMENTWISE, results
 from .liveness import ALIGNMENT, overlap
 
 
@@ -40,6 +40,12 @@ def verify_arena(graph: Graph, arena: Arena, contiguous: bool) -> None:
             write(output, writer, spared=next((t for t in dying if arena.accessors[t] == output), None))
         elif node.op is Op.PAD and dying and _pads_in_place(node, arena):
             write(output, writer, spared=dying[0])
+        elif node.op is Op.CALL:
+            for result in results(node, graph):
+                write(arena.accessors[result], writer)
+                live[result] = arena.accessors[result].offset, arena.accessors[result].end
+        elif node.op is Op.RESULT:
+            del live[node.output]
         elif not arena.is_free(node):
             write(output, writer)
         for tensor in dying:

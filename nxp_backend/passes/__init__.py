@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection, Iterable
 
 from ..ir import Graph, verify
 from ..targets import Target
-from . import channels, convolutions, fusion, layout, slices, transfers, weights
+from . import channels, convolutions, fusion, imported, layout, slices, transfers, weights
+from .dead_channels import with_constants_in_biases
 from .editor import Editor, Rewrite, Stage
 from .forms import safe_forms
 
@@ -42,6 +43,10 @@ STAGES = (
     Stage([weights.fold_slice_before]),
     _LEGALIZE,
 )
+_RESPELL = (
+    Stage([imported.moves_as_channel_picks]),
+    Stage([imported.gather_as_slice, layout.merge_reshapes, layout.sink_layout_move, imported.pool_along_the_row]),
+)
 
 
 TUNING = (
@@ -65,6 +70,12 @@ TUNING = (
 def optimize(graph: Graph, target: Target) -> Graph:
     """A graph with the same inputs and outputs. Every node that is new in it runs on `target`, in a safe form."""
     return safe_forms(apply(STAGES, graph, target), target)
+
+
+def optimize_imported(graph: Graph, target: Target) -> Graph:
+    """As `optimize`, for a graph from another converter, which may hold operators that the target lacks."""
+    graph = with_constants_in_biases(apply([*_RESPELL, *STAGES[:-1]], graph, target))
+    return optimize(apply([Stage([imported.lower_gather], [channels.drop_unread_channels])], graph, target), target)
 
 
 def tune(graph: Graph, target: Target, estimate: Callable[[Graph], float] | None = None) -> Graph:

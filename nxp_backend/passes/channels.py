@@ -17,13 +17,14 @@ import numpy as np
 
 from ..errors import UnsupportedError
 from ..ir import Node, Op, Quantization, Tensor, Window
-from ..ir.ops import BINARY, DENSE, keeps_channels_apart
+from ..ir.ops import BINARY, DENSE, has_unquantized_values, keeps_channels_apart
 from .cost import cost
 from .editor import Editor, Replacement, rewrite
 from .weights import Channels, layer_outputs, row_order
 
 # Channels that take more slices than this are gathered by a convolution.
 _MOST_SLICES = 8
+_GROUP = 4  # channels: the pipes of the smallest Neutron, and the bytes of one load in CMSIS-NN
 
 # Divides the channels that are wanted of a computed tensor among the copies of its operator.
 Grouping = Callable[[list[Channels]], list[Channels]]
@@ -61,7 +62,7 @@ def _all_channels(x: Tensor) -> Channels:
 
 def _step(b: Editor, node: Node) -> _Step | None:
     x, last = node.inputs[0], node.inputs[0].rank - 1
-    if not node.output.rank or node.output.quantization is None:
+    if not node.output.rank or node.output.quantization is None or has_unquantized_values(node):
         return None
     width = node.output.shape[-1]
     if node.op is Op.CONCATENATION:
@@ -72,16 +73,21 @@ def _step(b: Editor, node: Node) -> _Step | None:
         begin, step = node["begin"][-1], node["step"][-1]
         return _Step((node,), (x,), None if x.shape[-1] == width else tuple(range(begin, begin + width * step, step)))
     if node.op is Op.GATHER:
-        indices = node.inputs[1].data
-        if indices is None or indices.ndim != 1 or node["axis"] != last:
+        indices = node.inputs[1]
+        if not picks_in_range(node) or indices.rank != 1 or node["axis"] != last:
             return None
-        return _Step((node,), (x,), tuple(indices.tolist()))
+        return _Step((node,), (x,), tuple(indices.values.tolist()))
     if x.shape[-1:] != (width,):
         return _shuffle(b, node)
     alone = (
         keeps_channels_apart(node) or node.op is Op.RESHAPE or (node.op is Op.TRANSPOSE and node["perm"][-1] == last)
     )
     return _Step((node,), (x,)) if alone else None
+
+
+def picks_in_range(gather: Node) -> bool:
+    indices = gather.inputs[1].data
+    return indices is not None and indices.min() >= 0 and indices.max() < gather.inputs[0].shape[gather["axis"]]
 
 
 def _shuffle(b: Editor, merge: Node) -> _Step | None:
@@ -154,8 +160,9 @@ class _Region:
 class _Rebuild:
     """A region built again, so that each reader finds the channels that it wants."""
 
-    def __init__(self, b: Editor, region: _Region, grouping: Grouping) -> None:
-        self.b, self.region = b, region
+    def __init__(self, b: Editor, region: _Region, grouping: Grouping, prunes: bool) -> None:
+        """If it `prunes`, a layer does not want the channels for which all its weights are zero."""
+        self.b, self.region, self._prunes = b, region, prunes
         # For each tensor, the groups of its channels that exist, each as the pieces that hold it end to end.
         self._built: dict[Tensor, dict[Channels, list[Tensor]]] = {}
         self._joined: dict[tuple[Tensor, ...], Tensor] = {}
@@ -187,7 +194,9 @@ class _Rebuild:
     def _needs(self, node: Node, group: Channels) -> list[tuple[Tensor, Channels]]:
         step = self.region.steps.get(node)
         if not step:
-            return [(node.inputs[0], self.region.cheapest_order(node.inputs[0]))]
+            x, order = node.inputs[0], self.region.cheapest_order(node.inputs[0])
+            unread = _unread(node) if self._prunes and x in self.region.tensors else set()
+            return [(x, tuple(channel for channel in order if channel not in unread))]
         if step.joins:
             return _runs(step.sources, group)
         return [(x, tuple(step.picks[channel] for channel in group) if step.picks else group) for x in step.sources]
@@ -234,11 +243,11 @@ class _Rebuild:
 
     def _cut(self, pieces: list[Tensor], places: list[int]) -> list[Tensor]:
         """The channels at `places` among those of the pieces laid end to end."""
-        spans = [(piece, span) for piece, channels in _runs(pieces, places) for span in _spans(channels)]
+        spans = [(piece, span) for piece, channels in _runs(pieces, places) for span in spans_of(channels)]
         if len(spans) <= max(_MOST_SLICES, len(pieces)):
             with contextlib.suppress(UnsupportedError):  # not every target has a stride along the channels
                 return [self.b.narrow(piece, piece.rank - 1, span.start, len(span), span.step) for piece, span in spans]
-        return [_gather(self.b, self._join(pieces), places)]
+        return [copy_channels(self.b, self._join(pieces), places)]
 
 
 def _runs(parts: Sequence[Tensor], channels: Iterable[int]) -> list[tuple[Tensor, Channels]]:
@@ -252,7 +261,7 @@ def _starts(parts: Sequence[Tensor]) -> list[int]:
     return [0, *itertools.accumulate(part.shape[-1] for part in parts[:-1])]
 
 
-def _spans(channels: Channels) -> list[range]:
+def spans_of(channels: Channels) -> list[range]:
     """The channels as one strided range if that will do, or else as ranges of neighbours."""
     if len(channels) > 2 and (step := channels[1] - channels[0]) > 1:
         span = range(channels[0], channels[-1] + 1, step)
@@ -264,7 +273,7 @@ def _spans(channels: Channels) -> list[range]:
     return spans
 
 
-def _gather(b: Editor, x: Tensor, channels: Sequence[int]) -> Tensor:
+def copy_channels(b: Editor, x: Tensor, channels: Sequence[int]) -> Tensor:
     """A convolution whose weights are ones and zeros at a scale of 1, which copies exactly."""
     weights = np.zeros((len(channels), 1, 1, x.shape[-1]), np.int8)
     weights[np.arange(len(channels)), 0, 0, channels] = 1
@@ -299,16 +308,32 @@ GROUPINGS = (_together, _apart)
 def fold_channel_moves(b: Editor, node: Node) -> Replacement:
     """Before: layers -> slices and shuffles of channels -> layers.  After: layers with their weights rearranged."""
     step = None if node.output in b.settled else _step(b, node)
-    if not step or not step.picks:
-        return None
-    region = _Region(b, node.output)
+    return _rebuilt(b, node.output, prunes=False) if step and step.picks else None
+
+
+@rewrite(*DENSE)
+def drop_unread_channels(b: Editor, layer: Node) -> Replacement:
+    """Before: layers -> a layer with only zeros for some of their channels.  After: all without those channels."""
+    return _rebuilt(b, layer.inputs[0], prunes=True) if _unread(layer) else None
+
+
+def _unread(layer: Node) -> set[int]:
+    """A few may stay, since kernels are fastest on whole groups of channels."""
+    weights = layer.inputs[1].values
+    unread = np.flatnonzero(~weights.reshape(-1, weights.shape[-1]).any(0)).tolist()
+    read = weights.shape[-1] - len(unread)
+    return set(unread[-read % _GROUP if read else _GROUP :])
+
+
+def _rebuilt(b: Editor, seed: Tensor, prunes: bool) -> Replacement:
+    region = _Region(b, seed)
     b.settled.update(region.tensors)
-    if (nodes := frozenset(region.nodes)) in b.weighed:
+    if (nodes := (frozenset(region.nodes), prunes)) in b.weighed:
         return None
     b.weighed.add(nodes)
     rebuilds = []
     for grouping in GROUPINGS:
         with contextlib.suppress(UnsupportedError):
-            rebuilds.append(_Rebuild(b, region, grouping))
+            rebuilds.append(_Rebuild(b, region, grouping, prunes))
     best = min(rebuilds, key=lambda rebuild: rebuild.cost, default=None)
     return best.changes if best and best.cost < cost(region.nodes) else None

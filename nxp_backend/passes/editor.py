@@ -13,6 +13,7 @@ import numpy as np
 from ..errors import GraphError, UnsupportedError
 from ..ir import Builder, Graph, Node, Op, Tensor, Window
 from ..ir.builder import needed_for
+from ..ir.ops import OPAQUE, has_unquantized_values
 from ..refusals import Code, Refusal
 from ..targets import Target
 
@@ -167,6 +168,8 @@ class Editor(Builder):
         return None
 
     def _attempt(self, rule: Rewrite, node: Node) -> bool:
+        if has_unquantized_values(node) and node.op is not Op.RESHAPE:
+            return False
         self.nodes, self.origin = [], node.origin
         try:
             result = rule.apply(self, node)
@@ -229,10 +232,13 @@ class Editor(Builder):
             tensor = stack.pop()
             if self.is_private(tensor):  # which many rules wait for
                 self._visit(self._readers[tensor])
-            elif not self._readers[tensor] and tensor not in self._is_output and tensor in self._producer:
+            elif not (self._readers[tensor] or tensor in self._is_output) and self._is_prunable(tensor):
                 for source in self._producer.pop(tensor).activations:
                     self._readers[source].pop(tensor, None)
                     stack.append(source)
+
+    def _is_prunable(self, tensor: Tensor) -> bool:
+        return tensor in self._producer and self._producer[tensor].op not in OPAQUE
 
     def _visit(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:

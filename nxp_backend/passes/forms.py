@@ -17,7 +17,7 @@ import numpy as np
 from ..errors import UnsupportedError
 from ..ir import Activation, Graph, Node, Op, Padding, Quantization, Tensor, Window, verify, window
 from ..ir.any_rank import AnyRankBuilder
-from ..ir.ops import POOLS
+from ..ir.ops import POOLS, has_unquantized_values
 from ..refusals import Code, Refusal
 from ..targets import Target, unsafe_form
 from ..targets.libraries import cropped
@@ -29,7 +29,7 @@ _FORMS: dict[Op, list[Form]] = defaultdict(list)
 
 
 def safe_forms(graph: Graph, target: Target) -> Graph:
-    """The same results with no unsafe form, and with documented forms for assumed ones where there are any.
+    """The same results with no unsafe form, and with the target's own forms for those that it may lack.
 
     It takes operators for the CPU too. If there is nothing to rewrite, it gives back the graph itself.
     """
@@ -44,7 +44,7 @@ def safe_forms(graph: Graph, target: Target) -> Graph:
     b.inputs = list(graph.inputs)
     for old in graph.nodes:
         node = replace(old, inputs=tuple(new.get(x, x) for x in old.inputs))
-        result = b.rewritten(node, [unsafe_form] if target.refusal(node) else [is_proven, runs, unsafe_form])
+        result = b.rewritten(node, [unsafe_form] if has_unquantized_values(node) else [is_proven, runs, unsafe_form])
         if result is not old.output:
             new[old.output] = result
     if not new:

@@ -19,6 +19,7 @@ from .prefetch import SMALLEST_PIECE, prefetch_bytes, with_narrow_layers
 _LEAST_SAVING = 0.05
 _TILING_STEP = 0.6
 _CPU_OPERATOR_CYCLES = 1e12
+_BUFFERS = "ExecuTorch's own buffers, for inputs, outputs and CPU operators,"
 
 
 @dataclass(frozen=True)
@@ -57,11 +58,17 @@ class MemoryGoal:
 
 
 def plan_partitions(
-    graphs: Sequence[Graph], target: Target, goal: MemoryGoal, at_most: int = 0, exactly: Callable[[], int] = int
+    graphs: Sequence[Graph],
+    target: Target,
+    goal: MemoryGoal,
+    at_most: int = 0,
+    exactly: Callable[[], int] = int,
+    beside: str = _BUFFERS,
 ) -> list[memory.Plan]:
     """Takes optimized graphs. They run one after another, so they can share one arena.
 
     ExecuTorch's own buffers count towards the budget. `exactly` measures them, which is slow; `at_most` bounds them.
+    `beside` is what an error calls them.
     """
     budget = goal.budget(target)
     plans = [_without_budget(graph, target, goal) for graph in graphs]
@@ -76,9 +83,9 @@ def plan_partitions(
         return _tiled(graphs, plans, target, goal, budget - buffers)
     except BudgetError as error:
         advice = ' With io="int8" they are much smaller.' if goal.float_io else ""
+        share = f" {beside} take {buffers:,} of them.{advice}" * bool(buffers)
         raise BudgetError(
-            f"The model does not fit in {budget:,} bytes of SRAM on {target.name}. ExecuTorch's own buffers, for "
-            f"inputs, outputs and CPU operators, take {buffers:,} of them.{advice} {error}"
+            f"The model does not fit in {budget:,} bytes of SRAM on {target.name}.{share} {error}"
         ) from None
 
 

@@ -26,7 +26,7 @@ def with_narrow_layers(graph: Graph, most: int, target: Target) -> Graph:
     nodes: list[Node] = []
     for node in graph.nodes:
         units = node.output.shape[-1] // GRAIN if node.op in DENSE and node.activations == node.inputs[:1] else 0
-        if units > 1 and _constants(node) > most:
+        if units > 1 and _constants(node) > most and not target.refusal(node):
             units_in_a_group = max(most * units // _constants(node), 1)
             nodes += Chain((node,), 0).split(-(-units // units_in_a_group), target)
         else:

@@ -125,7 +125,7 @@ def _partition(call: Call, plan: Plan, data: bytes, payloads: dict[range, tuple[
     if span not in payloads:
         need(len(span) + sum(map(len, payloads)) <= len(data), "its payloads overlap")
         payload = data[span.start : span.stop]
-        payloads[span] = payload, tflite.read_any(payload)
+        payloads[span] = payload, tflite.read_any(payload).runnable()
     payload, model = payloads[span]
     tensors = (*model.graph.inputs, *model.graph.outputs)
     need(len(tensors) == len(call.arguments), f"a payload takes {len(tensors)} arguments, not {len(call.arguments)}")

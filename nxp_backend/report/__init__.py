@@ -14,6 +14,7 @@ from .layout import plain_json
 _FIELDS = (
     *("title", "target", "inputs", "outputs", "cpu_operators", "other_delegates", "assumptions"),
     *("ram", "flash", "cpu", "tflite_refusal", "estimate", "fidelity", "widenings", "noise", "partitions"),
+    *("rewriting", "simulator_refusal"),
 )
 
 
@@ -46,6 +47,6 @@ class Report(Findings):
 
 
 def inspect(source: str | os.PathLike[str] | bytes, target: str | None = None) -> Report:
-    """The report of a saved `.pte` or int8 `.tflite`. Only a `.tflite` needs to be told its target."""
+    """The report of a saved `.pte` or of any `.tflite`. Only a `.tflite` needs to be told its target."""
     title, data = ("model", source) if isinstance(source, bytes) else (Path(source).name, Path(source).read_bytes())
     return Report(read_program(data, title, get_target(target) if target else None), title)

@@ -3,11 +3,11 @@
 from .. import memory
 from ..errors import NxpError
 from ..ir import Node, multiply_adds
-from ..ir.ops import MOVES, has_unquantized_values
+from ..ir.ops import MOVES, has_unquantized_values, operators
 from ..program import File, Program
 from ..whole import whole_method
 from .facts import CpuShare
-from .ram import ask_vela, total_ram
+from .ram import arena_bytes, ask_vela, micro_arena, total_ram
 
 
 def cpu_share(program: Program) -> CpuShare | str:
@@ -17,11 +17,13 @@ def cpu_share(program: Program) -> CpuShare | str:
     except NxpError as error:
         return str(error)
     (partition,) = method.partitions
-    whole = Program({method.name: method}, program.target, lambda: File(partition.payload, None), program.goal)
-    ram = total_ram(whole, ask_vela(whole)[0])
+    file = File(partition.payload, None)
+    whole = Program({method.name: method}, program.target, lambda: file, program.goal, is_tflite=program.is_tflite)
+    by_vela = ask_vela(whole)[0]
+    ram = total_ram(whole, by_vela, 0, arena_bytes(partition, whole, by_vela, micro_arena(partition, whole)))
     graph, offline = partition.model.graph, partition.model.offline
-    on_cpu = [node for node in graph.nodes if has_unquantized_values(node)]
-    own, total = (sum(map(_operations, nodes)) for nodes in (on_cpu, graph.nodes))
+    on_cpu = [node for node in operators(graph) if has_unquantized_values(node)]
+    own, total = (sum(map(_operations, nodes)) for nodes in (on_cpu, operators(graph)))
     live = zip(graph.nodes, memory.live_bytes(graph, offline) if offline else ())
     return CpuShare(
         len(on_cpu),
@@ -37,4 +39,4 @@ def cpu_share(program: Program) -> CpuShare | str:
 
 def _operations(node: Node) -> int:
     """One for each multiply-add, or else for each value computed on. Moving values is not counted."""
-    return multiply_adds(node) or (node.op not in MOVES) * max(node.inputs[0].size, node.output.size)
+    return multiply_adds(node) or (node.op not in MOVES) * max(x.size for x in (*node.activations, node.output))

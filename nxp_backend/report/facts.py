@@ -77,7 +77,7 @@ class PartitionFacts:
     index: int
     file_bytes: int
     weight_bytes: int
-    activation_bytes: int  # TFLite Micro's head, or a lower bound on it where the file has no plan
+    activation_bytes: int  # TFLite Micro's head
     arena_bytes: int | None  # enough for TFLite Micro to allocate
     extra_work: float | None  # the multiply-adds that tiling added, as a share of the model's own
     layers: tuple[Layer, ...]
@@ -132,6 +132,24 @@ class Estimate:
     cycles: int
     milliseconds: float
     leave_one_out_error: float | None  # None for Vela's estimate
+
+
+@dataclass(frozen=True)
+class Figures:
+    arena_bytes: int
+    cycles: int | None  # estimated, if the target has an estimate
+    cpu_operators: int
+    file_bytes: int
+
+
+@dataclass(frozen=True)
+class Rewriting:
+    """What `compile_tflite` did. The figures are None where only Vela could tell them, and did not."""
+
+    kept: str  # why the result is the original, or empty if it is not
+    before: Figures | None
+    after: Figures | None
+    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True)

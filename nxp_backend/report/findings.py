@@ -8,9 +8,10 @@ from ..accuracy.fidelity import Diagnosis, LayerFidelity, OutputFidelity, Wideni
 from ..ir import Origin
 from ..program import Program, TensorInfo
 from ..targets import Evidence
+from ..tflite import Model
 from ..vendor import VendorModel
 from .cpu import cpu_share
-from .facts import Assumption, CpuShare, Estimate, Flash, Layer, PartitionFacts, PortFacts, Ram
+from .facts import Assumption, CpuShare, Estimate, Flash, Layer, PartitionFacts, PortFacts, Ram, Rewriting
 from .partitions import measure
 from .ram import ask_vela, total_ram
 
@@ -27,11 +28,12 @@ class Findings:
         fidelity: Iterable[OutputFidelity] = (),
         diagnose: Callable[[], Diagnosis] | None = None,
         widenings: Iterable[Widening] = (),
+        rewriting: Rewriting | None = None,
     ) -> None:
         self.program, self.title, self.chip = program, title, program.target
         self.target = self.chip.name if self.chip else None
         self.fidelity, self._diagnose, self._methods = list(fidelity), diagnose, program.working_methods
-        self.widenings = list(widenings)
+        self.widenings, self.rewriting = list(widenings), rewriting
         self.other_delegates = [name for method in self._methods for name in method.other_delegates]
         ignored = _BOUNDARY if self.other_delegates else ()
         self.cpu_operators = [left for m in self._methods for left in m.on_cpu if not left.operator.startswith(ignored)]
@@ -48,6 +50,31 @@ class Findings:
         layout = "" if len(info.shape) != 4 else "NHWC" if info.channels_last or self.program.is_tflite else "NCHW"
         encoding = (q.scale, q.zero_point) if (q := info.quantization) else (None, None)
         return PortFacts(method, info.name, info.shape, str(info.dtype), layout, *encoding)
+
+    @property
+    def _models(self) -> list[Model]:
+        return [partition.model for method in self._methods for partition in method.partitions]
+
+    @property
+    def simulator_refusal(self) -> str | None:
+        """Why the file cannot run on the host, if it cannot."""
+        return next((model.refusal for model in self._models if model.refusal), None)
+
+    @property
+    def flaw(self) -> str:
+        """Why TFLite Micro cannot run a `.tflite` until it is compiled."""
+        return next((model.flaw for model in self._models), "")
+
+    @property
+    def is_compiled(self) -> bool:
+        """By a vendor's compiler."""
+        return any(model.is_compiled for model in self._models)
+
+    @property
+    def is_all_on_cpu(self) -> bool:
+        """Of a `.tflite`. Reshapes are no work for an NPU."""
+        work = sum(layer.op != "RESHAPE" for layer in self.layers)
+        return self.program.is_tflite and 0 < work <= sum(left.operator != "RESHAPE" for left in self.cpu_operators)
 
     @cached_property
     def _vela(self) -> tuple[dict[bytes, VendorModel], str]:
@@ -78,11 +105,13 @@ class Findings:
     @cached_property
     def ram(self) -> Ram:
         activations = max((partition.activation_bytes for partition in self.partitions), default=0)
-        return total_ram(self.program, self._vela[0], activations)
+        arena = max(filter(None, (partition.arena_bytes for partition in self.partitions)), default=None)
+        return total_ram(self.program, self._vela[0], activations, arena)
 
     @cached_property
     def _cpu(self) -> CpuShare | str | None:
-        return cpu_share(self.program) if self.cpu_operators and self.chip and not self.other_delegates else None
+        is_opaque = self.other_delegates or self.is_compiled
+        return cpu_share(self.program) if self.cpu_operators and self.chip and not is_opaque else None
 
     @property
     def cpu(self) -> CpuShare | None:
@@ -103,7 +132,7 @@ class Findings:
     def estimate(self) -> Estimate | None:
         """From Vela, or else from the target's cycle model. Of several methods, it is that of the slowest."""
         by_vela = self._vela[0]
-        if not (self.chip and (by_vela or self.chip.cycle_model) and self.partitions):
+        if not (self.chip and (by_vela or self.chip.cycle_model) and self.partitions) or self.is_compiled:
             return None
         if model := self.chip.cycle_model:
             each = ((p.method, sum(layer.estimated_cycles or 0 for layer in p.layers)) for p in self.partitions)

@@ -1,17 +1,19 @@
 """Measures one partition."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import accumulate
 
 from .. import memory
 from ..ir import Arena, Graph, Node, Op, Tensor, multiply_adds
-from ..ir.ops import has_unquantized_values
+from ..ir.ops import has_unquantized_values, operators, results
 from ..memory.liveness import Block, aligned, profile
 from ..memory.views import interior
 from ..program import Partition, Program
 from ..targets import Evidence, Target
 from ..vendor import VendorModel
 from .facts import Fusion, Layer, MemoryPlan, PartitionFacts, Placement
-from .ram import arena_bytes
+from .ram import arena_bytes, micro_arena
 
 _UNRECORDED = "The copy stays. Only the report of compile says why."
 
@@ -21,35 +23,41 @@ def measure(
 ) -> PartitionFacts:
     """A `Plan` knows more than a file does: why fusions were skipped, and what tiling cost."""
     model, plan, target = partition.plan or partition.model, partition.plan, program.target
-    graph, offline = model.graph, model.offline
+    graph, micro = model.graph, micro_arena(partition, program)
+    # A plan that was made and then left out of the file is not shown.
+    offline, strided = partition.model.offline and model.offline, partition.model.strided and model.strided
+    arena = arena_bytes(partition, program, by_vela, micro)
     if offline and partition.model.is_compiled:
-        return _measure_compiled(method, index, partition, offline)
+        return _measure_compiled(method, index, partition, micro.head if micro else offline.size, arena)
     live = memory.live_bytes(graph, offline) if offline else _unplanned_live_bytes(graph)
-    micro = plan.micro if plan else memory.micro_arena(graph, offline) if offline else None
     cycles = target.cycle_model.cycles if target and target.cycle_model else None
-    estimates = [cycles(node) if cycles and not has_unquantized_values(node) else None for node in graph.nodes]
+    listed = [(node, size) for node, size in zip(graph.nodes, live) if node.op is not Op.RESULT]
+    estimates = [cycles(node) if cycles and not has_unquantized_values(node) else None for node, _ in listed]
     if by_vela:
-        estimates = [*by_vela[partition.payload].layer_cycles]
+        compiled = by_vela[partition.payload]
+        estimates = [
+            n for node, n in zip(compiled.source.graph.nodes, compiled.layer_cycles) if node.op is not Op.RESULT
+        ]
     return PartitionFacts(
         method,
         index,
         len(partition.payload),
         sum(map(len, {tensor.data.tobytes() for tensor in graph.tensors if tensor.data is not None})),
         micro.head if micro else max(live),
-        arena_bytes(partition, program, by_vela),
+        arena,
         plan.extra_work if plan else None,
-        tuple(_layer(*row, target) for row in zip(range(len(live)), graph.nodes, live, estimates)),
+        tuple(_layer(n, graph, *row, estimate, target) for n, (row, estimate) in enumerate(zip(listed, estimates))),
         _memory_plan(graph, offline, memory.Addressing.CONTIGUOUS, plan),
-        _memory_plan(graph, model.strided, memory.Addressing.STRIDED, plan),
+        _memory_plan(graph, strided, memory.Addressing.STRIDED, plan),
     )
 
 
-def _measure_compiled(method: str, index: int, partition: Partition, arena: Arena) -> PartitionFacts:
+def _measure_compiled(method: str, index: int, partition: Partition, head: int, arena: int | None) -> PartitionFacts:
     """Of a command stream only the sizes of its memory regions are known."""
-    nodes = partition.model.graph.nodes
-    weights = sum(map(len, {node["call"].constants for node in nodes if "call" in node.options}))
-    layers = tuple(_layer(number, node, arena.size, None, None) for number, node in enumerate(nodes))
-    return PartitionFacts(method, index, len(partition.payload), weights, arena.size, None, None, layers, None, None)
+    graph = partition.model.graph
+    weights = sum(map(len, {node["call"].constants for node in graph.nodes if "call" in node.options}))
+    layers = tuple(_layer(number, graph, node, head, None, None) for number, node in enumerate(operators(graph)))
+    return PartitionFacts(method, index, len(partition.payload), weights, head, arena, None, layers, None, None)
 
 
 def _unplanned_live_bytes(graph: Graph) -> list[int]:
@@ -57,12 +65,13 @@ def _unplanned_live_bytes(graph: Graph) -> list[int]:
     return profile(blocks, len(graph.nodes)).tolist()
 
 
-def _layer(index: int, node: Node, live: int, estimate: int | None, target: Target | None) -> Layer:
+def _layer(index: int, graph: Graph, node: Node, live: int, estimate: int | None, target: Target | None) -> Layer:
     weights = sum(tensor.nbytes for tensor in node.inputs if tensor.is_constant)
-    shape, dtype = node.output.shape, node.output.dtype.name
+    output = next(iter(results(node, graph)), node.inputs[-1])
+    shape, dtype = output.shape, output.dtype.name
     is_taken = target is not None and node.op in target.operators and not has_unquantized_values(node)
     assumed = target is not None and is_taken and target.evidence(node) in (Evidence.INFERRED, Evidence.ASSUMED)
-    return Layer(index, str(node.op), node.origin, shape, dtype, multiply_adds(node), weights, live, estimate, assumed)
+    return Layer(index, node.name, node.origin, shape, dtype, multiply_adds(node), weights, live, estimate, assumed)
 
 
 def _memory_plan(
@@ -73,12 +82,18 @@ def _memory_plan(
     roles = dict.fromkeys((node.output for node in graph.nodes if arena.is_free(node)), "view")
     roles |= dict.fromkeys(graph.inputs, "input") | dict.fromkeys(graph.outputs, "output")
 
+    numbers = list(accumulate((node.op is not Op.RESULT for node in graph.nodes), initial=-1))  # as operators
+
     def placement(tensor: Tensor, lifetime: memory.Lifetime) -> Placement:
         view = arena.accessors[tensor]
-        return Placement(*lifetime, view.offset, view.end - view.offset, tensor.shape, roles.get(tensor, "activation"))
+        first, last = (numbers[step + 1] for step in lifetime)
+        return Placement(
+            first, last, view.offset, view.end - view.offset, tensor.shape, roles.get(tensor, "activation")
+        )
 
     fusions = _recorded_fusions(plan, rule) if plan else _visible_fusions(graph, arena)
-    return MemoryPlan(arena.size, tuple(placement(*item) for item in memory.lifetimes(graph).items()), tuple(fusions))
+    placements = tuple(placement(tensor, life) for tensor, life in memory.lifetimes(graph).items() if tensor.size)
+    return MemoryPlan(arena.size, placements, tuple(replace(f, operator=numbers[f.operator + 1]) for f in fusions))
 
 
 def _recorded_fusions(plan: memory.Plan, rule: memory.Addressing) -> Iterator[Fusion]:

@@ -6,7 +6,9 @@ from .. import memory, vendor
 from ..errors import NxpError
 from ..program import Partition, Program
 from ..program.prefetch import prefetch_bytes
+from ..tflite.tables import unpack
 from ..vendor import VendorModel
+from ..vendor.arena import file_arena
 from .facts import Ram
 
 
@@ -23,20 +25,28 @@ def ask_vela(program: Program) -> tuple[dict[bytes, VendorModel], str]:
         return {}, str(error)
 
 
-def arena_bytes(partition: Partition, program: Program, by_vela: Mapping[bytes, VendorModel]) -> int | None:
+def micro_arena(partition: Partition, program: Program) -> memory.MicroArena | None:
+    """On the CPU, or for a `.tflite` that is compiled already, on its NPU."""
+    model = partition.model
+    if program.is_tflite:
+        return file_arena(model, unpack(partition.payload))
+    if partition.plan or model.is_compiled or not model.offline:
+        return partition.plan.micro if partition.plan else None
+    return memory.micro_arena(model.graph, model.offline)
+
+
+def arena_bytes(
+    partition: Partition, program: Program, by_vela: Mapping[bytes, VendorModel], micro: memory.MicroArena | None
+) -> int | None:
     """Enough for TFLite Micro to allocate, if that is known. Vela has no use for our plan."""
-    if partition.model.is_compiled or (program.target and program.target.uses_vela):
+    if program.target and program.target.uses_vela and not partition.model.is_compiled:
         return by_vela[partition.payload].arena_bytes if by_vela else None
-    graph, offline = partition.model.graph, partition.model.offline
-    if partition.plan:
-        return partition.plan.arena_bytes
-    return memory.micro_arena(graph, offline).needed if offline else None
+    return micro.needed if micro else None
 
 
-def total_ram(program: Program, by_vela: Mapping[bytes, VendorModel], activations: int = 0) -> Ram:
+def total_ram(program: Program, by_vela: Mapping[bytes, VendorModel], activations: int, arena: int | None) -> Ram:
     """`activations` stands in for an arena that is not known."""
     chip, partitions, file = program.target, _partitions(program), program.file
-    arena = max(filter(None, (arena_bytes(partition, program, by_vela) for partition in partitions)), default=None)
     fast = max((model.fast_memory_bytes or 0 for model in by_vela.values()), default=None)
     total = (arena or activations) + (file.planned_bytes or 0) + (fast or 0)
     budget = program.goal.budget(chip) if chip else None

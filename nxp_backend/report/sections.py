@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 from ..accuracy.fidelity import MIN_SQNR_DB, OutputFidelity, shortfalls
 from ..targets.target import FIRMWARE_RESERVE
@@ -25,7 +25,7 @@ def headlines(report: Findings) -> Iterator[Headline]:
     left, partitions = len(report.cpu_operators), counted(len(report.partitions), "partition")
     if not report.partitions and report.other_delegates:
         yield Headline("Delegation", Cell(report.other_delegates[0]), "its payload is opaque")
-    elif not report.partitions:
+    elif not report.partitions or report.is_all_on_cpu:
         yield Headline("Delegation", Cell("Nothing on the NPU", "bad"), counted(left, "CPU operator"))
     elif left or report.other_delegates:
         others = counted(len(report.other_delegates), "other delegate")
@@ -84,7 +84,12 @@ def _percent(share: float) -> str:
 
 
 def sections(report: Findings, full: bool = True) -> list[Section]:
-    contents = [("Warnings", _warnings), ("Precision", _precision), ("CPU operators", _cpu_operators)]
+    contents = [
+        ("Warnings", _warnings),
+        ("Rewriting", _rewriting),
+        ("Precision", _precision),
+        ("CPU operators", _cpu_operators),
+    ]
     if full:
         contents += [("Memory", _memory), ("Accuracy", _accuracy), ("Partitions", _partitions)]
         contents += [("Assumed about the chip", _assumptions), ("Fusions", _fusions), ("Layers", _layers)]
@@ -110,6 +115,10 @@ def _warnings(report: Findings) -> Parts:
         )
     if report.vela_problem:
         yield report.vela_problem.partition("\n")[0]
+    if report.simulator_refusal:
+        yield f"The simulator cannot run this file: {report.simulator_refusal}."
+    if report.flaw:
+        yield f"TFLite Micro cannot run this file, since {report.flaw}."
     if report.tflite_refusal:
         yield report.tflite_refusal
     if flash.chip_bytes and flash.file_bytes > flash.chip_bytes:
@@ -122,6 +131,22 @@ def _warnings(report: Findings) -> Parts:
         yield f"Check the calibration samples that lie far outside the rest: {str(far[:8])[1:-1]}. They were left out."
     if assumed := ", ".join(dict.fromkeys(layer.op for layer in report.layers if layer.assumed)):
         yield f"No source confirms that this NPU runs {assumed}. Write the board files to see what its compiler says."
+
+
+def _rewriting(report: Findings) -> Parts:
+    if not (found := report.rewriting):
+        return
+    if found.kept:
+        yield f"This is the original file, because {found.kept}."
+    elif found.before and found.after:
+        labels = "Arena, bytes", "Estimated cycles", "CPU operators", "File, bytes"
+        rows = [
+            (label, f"{old:,}", f"{new:,}", f"{new / old - 1:+.1%}" if old and new != old else "")
+            for label, old, new in zip(labels, astuple(found.before), astuple(found.after))
+            if old or new
+        ]
+        yield Table(["", ">Original", ">Now", ">Change"], rows)
+    yield from found.notes
 
 
 def _precision(report: Findings) -> Parts:
@@ -154,12 +179,11 @@ def _memory(report: Findings) -> Parts:
         return [] if count is None else [(label, Cell(f"{count:,}", tone), note)]
 
     by_vela = ram.fast_memory_bytes is not None
-    head = "at least: the file has no plan" if ram.arena_bytes is None else "TFLite Micro's head"
     weights = "the largest layer's, as an estimate of their buffer" if ram.fetches_weights else "the whole file"
     over: Tone = "bad" if ram.budget_bytes and ram.total_bytes > ram.budget_bytes else ""
     default = report.chip and ram.budget_bytes == report.chip.sram_budget
     rows = [
-        *row("Activations", None if by_vela else ram.activation_bytes, head),
+        *row("Activations", None if by_vela else ram.activation_bytes, "TFLite Micro's head"),
         *row("Arena", ram.arena_bytes, "by Vela's plan, " * by_vela + "with the interpreter's state"),
         *row("Fast memory", ram.fast_memory_bytes, "SRAM that the NPU works in, apart from the arena"),
         *row("Weights", ram.weight_bytes, f"{weights}, since the NPU cannot read flash"),

@@ -9,13 +9,22 @@ from ..errors import NAN_INPUT, DataError
 from ..ir import Node, Tensor
 
 
-def checked_inputs(tensors: Sequence[Tensor], arrays: Sequence[ArrayLike]) -> list[np.ndarray]:
+def checked_inputs(tensors: Sequence[Tensor], arrays: Sequence[ArrayLike], quantize: bool = False) -> list[np.ndarray]:
+    """With `quantize`, an input that has a scale takes real values too."""
     if len(arrays) != len(tensors):
         names = ", ".join(tensor.name or str(list(tensor.shape)) for tensor in tensors)
         raise DataError(
             f"The model takes {len(tensors)} input{'s' * (len(tensors) != 1)} ({names}), not {len(arrays)}."
         )
-    return [_checked(tensor, np.asarray(array), number) for number, (tensor, array) in enumerate(zip(tensors, arrays))]
+    given = [_quantized(t, np.asarray(array)) if quantize else np.asarray(array) for t, array in zip(tensors, arrays)]
+    return [_checked(tensor, array, number) for number, (tensor, array) in enumerate(zip(tensors, given))]
+
+
+def _quantized(tensor: Tensor, array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind != "f" or not tensor.quantization:
+        return array
+    require_numbers(array)
+    return tensor.q.quantize(array)
 
 
 def _checked(tensor: Tensor, array: np.ndarray, number: int) -> np.ndarray:

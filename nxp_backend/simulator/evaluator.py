@@ -7,20 +7,26 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..ir import Graph, Node, Op, Tensor, window
-from ..ir.ops import BINARY, UNARY, WEIGHTED, is_quantized
+from ..ir.ops import BINARY, OPAQUE, UNARY, WEIGHTED, is_quantized
 from . import arithmetic, softmax, unquantized, windows
 from .checks import bad_index, checked_inputs, require_numbers
 from .fixed_point import clamp, rounding_shift
+from .state import State
 from .tables import lookup_table
 
 Array = np.ndarray
+Compute = Callable[[Node, Sequence[Array]], Array]
 
 
 class Evaluator:
     """Gives the same bits as `Simulator`. RSQRT of a negative value, which that refuses, is the largest output here."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, compute: Compute | None = None, stand_ins: bool = False) -> None:
+        """`compute` takes the place of `evaluate`. `State` explains `stand_ins`."""
+        self.graph, self._compute, self._state = graph, compute or evaluate, new_state(stand_ins)
+
+    def reset(self) -> None:
+        self._state.reset()
 
     def run(self, *arrays: ArrayLike) -> tuple[Array, ...]:
         values = self.trace(*arrays)
@@ -28,10 +34,19 @@ class Evaluator:
 
     def trace(self, *arrays: ArrayLike) -> dict[Tensor, Array]:
         """The value of every activation."""
-        values = dict(zip(self.graph.inputs, checked_inputs(self.graph.inputs, arrays)))
-        for node in self.graph.nodes:
-            values[node.output] = evaluate(node, [values[t] if t.data is None else t.data for t in node.inputs])
-        return values
+        return _trace(self.graph, self._state, checked_inputs(self.graph.inputs, arrays), self._compute)
+
+
+def new_state(stand_ins: bool) -> State:
+    return State(lambda graph, state: _trace(graph, state, (), evaluate), stand_ins)
+
+
+def _trace(graph: Graph, state: State, arrays: Sequence[Array], compute: Compute) -> dict[Tensor, Array]:
+    values = dict(zip(graph.inputs, arrays))
+    for node in graph.nodes:
+        step = state.evaluate if node.op in OPAQUE else compute
+        values[node.output] = step(node, [values[t] if t.data is None else t.data for t in node.inputs])
+    return values
 
 
 def evaluate(node: Node, inputs: Sequence[Array]) -> Array:

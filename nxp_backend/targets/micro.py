@@ -63,6 +63,8 @@ _DTYPE = limit(
 
 def micro_refusal(node: Node) -> Refusal | None:
     """Why TFLite Micro cannot run the node on a CPU, or None if it can."""
+    if node.op is Op.ARG_MAX and node.output.dtype != "int32":
+        return Refusal(Code.LIMIT, f"ARG_MAX on TFLite Micro needs an output of int32, but has {node.output.dtype}")
     if has_unquantized_values(node):
         shapes = (each for each in KERNEL_LIMITS[node.op] if each not in _ON_SCALES)
         return first_breach((_DTYPE, *shapes, _FEW_PARTS), node, "TFLite Micro")

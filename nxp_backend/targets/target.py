@@ -97,7 +97,9 @@ class Target:
         """Why this chip cannot run the node, or None if it can."""
         support = self.operators.get(node.op)
         if support is None:
-            return Refusal(Code.NO_OPERATOR, f"{self.name} has no {node.op}")
+            return Refusal(Code.NO_OPERATOR, f"{self.name} has no {node.name}")
+        if node.output.dtype == "uint8" and node.op not in (Op.QUANTIZE, Op.RESHAPE):
+            return Refusal(Code.NO_OPERATOR, f"{self.name} has no uint8 {node.op}")
         if not support.int16 and is_int16(node):
             return Refusal(Code.NO_INT16, f"{self.name} has no int16 {node.op}")
         return first_breach(self.limits(node.op), node, self.name)

@@ -12,9 +12,10 @@ from ..report.sections import effort
 
 if TYPE_CHECKING:
     from ..compiled import CompiledModel
+    from ..recompile import CompiledTflite
 
 __tracebackhide__ = True
-Model: TypeAlias = "CompiledModel | str | os.PathLike[str]"
+Model: TypeAlias = "CompiledModel | CompiledTflite | str | os.PathLike[str]"
 _NAMED_LAYERS = 5
 
 

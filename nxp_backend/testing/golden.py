@@ -11,16 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch.fx import Node
 
 from ..accuracy.comparison import add_all
-from ..compiled import CompiledModel
 from ..errors import FileFormatError, ValidationError
 from ..files import write_atomically
-from ..fx.nodes import arguments
 from ..ir import Origin
-from ..simulator import Evaluator
-from .outputs import Sample, too_far
+from .outputs import Compiled, subject_of, too_far
 
 __tracebackhide__ = True
 _UPDATE = "To record what it gives now, run pytest with --nxp-update-golden, or pass update=True."
@@ -28,7 +24,7 @@ _LONGEST_NAME = 120
 
 
 def assert_golden(
-    compiled: CompiledModel,
+    compiled: Compiled,
     samples: Iterable[Any],
     path: str | os.PathLike[str],
     *,
@@ -36,9 +32,9 @@ def assert_golden(
     update: bool = False,
 ) -> None:
     """The outputs are within `steps` quantization steps of those recorded in `path`. `update` records them instead."""
-    path, data = Path(path), list(compiled.read(samples, "test"))
-    run, checksums = compiled.real_runner(), _Checksums(compiled)
-    results = [run(sample, checksums.observe) for sample in data]
+    path, subject, checksums = Path(path), subject_of(compiled), _Checksums()
+    data = subject.read(samples)
+    results = subject.results(data, checksums.add)
     if update:
         return _record(path, data, results, checksums)
     if not path.exists():
@@ -46,11 +42,11 @@ def assert_golden(
     fingerprint, recorded, layers = _recorded(path)
     if fingerprint != _fingerprint(data):
         raise ValidationError(f"The samples are not those that {path} was recorded with. Are they seeded? {_UPDATE}")
-    comparisons = compiled.comparisons()
+    comparisons = subject.comparisons()
     for expected, got in zip(recorded, results, strict=True):
         add_all(comparisons, expected, got)
     # Half a step more, since equal integers under a scale that differs in its last bit are no change.
-    if faults := too_far(compiled, comparisons, steps + 0.5):
+    if faults := too_far(subject, comparisons, steps + 0.5):
         changed = next(
             (checksums.origins[key] for key, value in checksums.values.items() if layers.get(key) != value), None
         )
@@ -69,41 +65,21 @@ def file_name(test: str) -> str:
 
 
 class _Checksums:
-    """Of the operators as first converted, which tiling and fusions do not change."""
-
-    def __init__(self, compiled: CompiledModel) -> None:
-        conversions = [partition.conversion for partition in compiled.partitions]
-        self._calls = {call: (c, Evaluator(c.graph)) for call, c in zip(compiled.lowered.outline.calls, conversions)}
-        self._inputs: dict[Node, Any] = dict.fromkeys(node for call in self._calls for node in call.all_input_nodes)
+    def __init__(self) -> None:
         self.values: dict[str, int] = defaultdict(int)
         self.origins: dict[str, Origin] = {}
 
-    def observe(self, node: Node, value: Any) -> Any:
-        if node in self._inputs:
-            self._inputs[node] = value
-        if node in self._calls:
-            conversion, evaluator = self._calls[node]
-            given = zip(arguments(node)["inputs"], conversion.inputs)
-            trace = evaluator.trace(
-                *(np.atleast_1d(self._inputs[x].numpy().transpose(port.order)) for x, port in given)
-            )
-            for tensor in conversion.graph.inputs:
-                self._add(Origin(f"the quantized input {tensor.name}"), trace[tensor])
-            for operator in conversion.graph.nodes:
-                self._add(operator.origin, trace[operator.output])
-        return value
-
-    def _add(self, origin: Origin, integers: np.ndarray) -> None:
+    def add(self, origin: Origin, integers: np.ndarray) -> None:
         key = f"{origin.operator} {origin.module}"  # not its line, which moves with any edit
         self.values[key] = zlib.crc32(integers.tobytes(), self.values[key])
         self.origins.setdefault(key, origin)
 
 
-def _fingerprint(data: Sequence[Sample]) -> list[int]:
-    return [zlib.crc32(b"".join(tensor.numpy().tobytes() for tensor in sample)) for sample in data]
+def _fingerprint(data: Sequence[Any]) -> list[int]:
+    return [zlib.crc32(b"".join(np.asarray(tensor).tobytes() for tensor in sample)) for sample in data]
 
 
-def _record(path: Path, data: Sequence[Sample], results: list[list[np.ndarray]], checksums: _Checksums) -> None:
+def _record(path: Path, data: Sequence[Any], results: list[list[np.ndarray]], checksums: _Checksums) -> None:
     file = io.BytesIO()
     np.savez_compressed(
         file,

@@ -3,4 +3,5 @@
 from .ethos_u import NPU, read_any
 from .metadata import FORMAT_VERSION
 from .reader import Model, read
-from .writer import without_plans, write
+from .restoring import in_place_of, restored
+from .writer import with_stand_ins, without_plans, write

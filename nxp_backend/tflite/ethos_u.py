@@ -1,22 +1,25 @@
 """Finds the command streams in a `.tflite` that Vela compiled, or in the payload of ExecuTorch's `EthosUBackend`."""
 
 import struct
+from collections import Counter
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
 from ..errors import FileFormatError, GraphError
-from ..ir import Accessor, Arena, Graph, Node, Op, Origin, Tensor, verify
+from ..ir import Accessor, Arena, Graph, Node, Op, Origin, Tensor
 from ..ir.verify import verify_bounds
 from . import metadata
-from .operands import check_operands
-from .reader import MAX_BYTES, Model, Reader, as_format_errors
+from .calls import FIRST_TOKEN, Kept
+from .reader import MAX_BYTES, Model, Reader, Source
+from .tables import as_format_errors
+from .vocabulary import VELA_OPERATOR
 
 
 class _Custom(StrEnum):
-    ETHOS_U = "ethos-u"
+    ETHOS_U = VELA_OPERATOR
 
 
 NPU = cast(Op, _Custom.ETHOS_U)  # The IR has no such operator. A call of the NPU is one node for each of its outputs.
@@ -46,11 +49,14 @@ class Call:
 
 
 def read_any(data: bytes) -> Model:
-    """Like `read`, but also takes what Vela has compiled. The model's `offline` plan is then Vela's."""
+    """Takes any valid file, and makes a CALL of each operator that the IR lacks.
+
+    In one that Vela has compiled, the model's `offline` plan is Vela's.
+    """
     with as_format_errors():
         if data.startswith(_FIRST_BLOCK):
             return _read_blocks(data)
-        return _VelaReader(data).model()
+        return _VelaReader(Source(data)).model()
 
 
 def _bytes(count: int) -> Tensor:
@@ -59,7 +65,7 @@ def _bytes(count: int) -> Tensor:
     return Tensor((count,), np.dtype(np.uint8))
 
 
-def _placed(graph: Graph, offsets: dict[Tensor, int]) -> Model:
+def _placed(graph: Graph, offsets: dict[Tensor, int]) -> Arena:
     """What Vela did not place comes after the rest."""
     size = max((offset + tensor.nbytes for tensor, offset in offsets.items()), default=0)
     calls = (node["call"] for node in graph.nodes if node.op is NPU)
@@ -70,51 +76,55 @@ def _placed(graph: Graph, offsets: dict[Tensor, int]) -> Model:
     views = {tensor: Accessor.dense(offset, tensor.shape, tensor.dtype.itemsize) for tensor, offset in offsets.items()}
     arena = Arena(_bytes(size).size, views)
     verify_bounds(arena)
-    return Model(graph, arena, is_compiled=True)
+    return arena
 
 
 class _VelaReader(Reader):
-    def __init__(self, data: bytes) -> None:
-        super().__init__(data)
+    def __init__(self, source: Source, number: int = 0) -> None:
+        super().__init__(source, number)
         self._fast: dict[int, Tensor] = {}  # The plan gives it a place, which the driver does not use.
+        self._writers = Counter[int]()
+        if _CUSTOM_NAME in source.names:
+            for table in map(self.subgraph.Operators, range(self.subgraph.OperatorsLength())):
+                self._writers.update(
+                    self.listed(table.OutputsAsNumpy()) * (source.names[table.OpcodeIndex()] == _CUSTOM_NAME)
+                )
+            source.metadata.pop(metadata.ORIGINS, None)  # Vela keeps them, but they are of other operators.
 
-    def operator(self, index: int, names: list[str], origin: Origin) -> list[Node]:
-        table = self.subgraph.Operators(index)
-        if names[table.OpcodeIndex() :][:1] != [_CUSTOM_NAME]:
-            return super().operator(index, names, origin)
-        commands, constants, scratch, fast, *inputs = self.listed(table.InputsAsNumpy())
+    def nodes(self, name: str, table: Any, inputs: list[int], outputs: list[int], origin: Origin) -> list[Node]:
+        if name != _CUSTOM_NAME:
+            return super().nodes(name, table, inputs, outputs, origin)
+        commands, constants, scratch, fast, *inputs = inputs
+        # Several calls may each write a part of a concatenation, which only the last one completes.
+        self._writers.subtract(outputs)
+        outputs = [index for index in outputs if not self._writers[index]]
         # These four may be longer than any axis of an ordinary tensor.
         tables = [self.subgraph.Tensors(range(self.count)[each]) for each in (commands, constants, scratch, fast)]
         call = Call(
-            commands=self.buffer(tables[0].Buffer()).tobytes(),
-            constants=self.buffer(tables[1].Buffer()).tobytes(),
+            commands=self.source.buffer(tables[0].Buffer()).tobytes(),
+            constants=self.source.buffer(tables[1].Buffer()).tobytes(),
             scratch=self.tensors.setdefault(scratch, _bytes(tables[2].Shape(0))),
             fast=self._fast.setdefault(fast, _bytes(tables[3].Shape(0))),
             # A call may leave all its results in the scratch memory, for a later one.
-            outputs=tuple(map(self.tensor, self.listed(table.OutputsAsNumpy()))) or (_bytes(0),),
+            outputs=tuple(map(self.tensor, outputs)) or (_bytes(0),),
         )
         return call.nodes(tuple(map(self.tensor, inputs)))
 
-    def model(self) -> Model:
-        if _CUSTOM_NAME not in self.operator_names():
-            return super().model()
-        self.metadata.pop(metadata.ORIGINS, None)  # Vela keeps them, but they are of other operators.
-        graph = self.graph()
-        written = set(graph.inputs)
-        for node in graph.nodes:
-            if not written.issuperset(node.activations):
-                raise GraphError(f"an operator ({node.op}) reads a tensor before it is written")
-            written.add(node.output)
-        # To the CPU's operators, the NPU's outputs are just more inputs.
-        from_npu = tuple(node.output for node in graph.nodes if node.op is NPU)
-        on_cpu = replace(graph, inputs=graph.inputs + from_npu, nodes=tuple(n for n in graph.nodes if n.op is not NPU))
-        verify(on_cpu)
-        check_operands(on_cpu)
-        if metadata.OFFLINE not in self.metadata:
+    def kept(self, index: int, name: str, inputs: list[int], outputs: list[int], refusal: str) -> Kept:
+        kept = super().kept(index, name, inputs, outputs, refusal)
+        if name != _CUSTOM_NAME:
+            return kept
+        # Nothing writes its two regions of memory.
+        return replace(kept, tensors={**kept.tensors, **dict.fromkeys(inputs[2:4], FIRST_TOKEN)})
+
+    def plans(self) -> tuple[Arena | None, Arena | None]:
+        if _CUSTOM_NAME not in self.source.names:
+            return super().plans()
+        if metadata.OFFLINE not in self.source.metadata:
             raise GraphError(f"it has an NPU operator and no {metadata.OFFLINE}")
-        offsets = np.frombuffer(self.metadata[metadata.OFFLINE], "<i4")[3:].tolist()
+        offsets = np.frombuffer(self.source.metadata[metadata.OFFLINE], "<i4")[3:].tolist()
         placed = {t: offsets[i] for i, t in self.tensors.items() if not t.is_constant and offsets[i] >= 0}
-        return _placed(graph, placed)
+        return _placed(self.graph, placed), None
 
 
 def _read_blocks(data: bytes) -> Model:
@@ -140,4 +150,5 @@ def _read_blocks(data: bytes) -> Model:
 
     inputs, outputs = ports("inputs"), ports("outputs")
     call = Call(blocks["cmd_data"], blocks["weight_data"], scratch, _bytes(_FAST_BYTES), outputs)
-    return _placed(Graph(inputs, tuple(call.nodes(inputs)), outputs), offsets)
+    graph = Graph(inputs, tuple(call.nodes(inputs)), outputs)
+    return Model(graph, _placed(graph, offsets), is_compiled=True)

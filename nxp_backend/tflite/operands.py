@@ -19,32 +19,23 @@ _QUANTIZED = (_INT8, _INT16)
 _INDICES = (_INT32, _INT64)
 
 
-def check_operands(graph: Graph) -> None:
-    if len(set(graph.inputs)) < len(graph.inputs) or any(t.is_constant for t in graph.inputs):
-        raise GraphError("an input is listed twice, or is empty or a constant")
-    if not graph.outputs:
-        raise GraphError("it has no outputs")
-    for index, node in enumerate(graph.nodes):
-        try:
-            _check(node)
-        except GraphError as error:
-            raise GraphError(f"operator {index} ({node.op}) {error}") from None
+def check_size(graph: Graph) -> None:
     if (operations := sum(map(_operations, graph.nodes))) > MAX_OPERATIONS:
         raise GraphError(f"it takes {operations} operations, and the limit is {MAX_OPERATIONS}")
 
 
-def _need(condition: object, what: str) -> None:
+def need(condition: object, what: str) -> None:
     if not condition:
         raise GraphError(f"needs {what}")
 
 
-def _typed(tensor: Tensor, *dtypes: np.dtype) -> None:
+def typed(tensor: Tensor, *dtypes: np.dtype) -> None:
     if tensor.dtype not in dtypes:
         raise GraphError(f"needs a tensor of {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
 
 
-def _quantized(tensor: Tensor, *dtypes: np.dtype) -> None:
-    _typed(tensor, *dtypes)
+def quantized(tensor: Tensor, *dtypes: np.dtype) -> None:
+    typed(tensor, *dtypes)
     q = tensor.quantization
     if q is None or q.per_channel:
         raise GraphError("needs one scale for each of its activations")
@@ -52,23 +43,23 @@ def _quantized(tensor: Tensor, *dtypes: np.dtype) -> None:
         raise GraphError(f"has a tensor of {tensor.dtype} with {q}")
 
 
-def _check(node: Node) -> None:
+def check_operands(node: Node) -> None:
     x, out = node.inputs[0], node.output
-    _need(all(tensor.size for tensor in (*node.inputs, out)), "tensors that are not empty")
+    need(all(tensor.size for tensor in (*node.inputs, out)), "tensors that are not empty")
     steps = (*node.options.get("stride", ()), *node.options.get("dilation", ()))
-    _need(max(steps, default=1) <= MAX_STRIDE, f"strides and dilations of at most {MAX_STRIDE}")
+    need(max(steps, default=1) <= MAX_STRIDE, f"strides and dilations of at most {MAX_STRIDE}")
     if node.op in MOVES:
         _check_move(node)
     elif node.op is Op.QUANTIZE:
         if x.dtype != _FLOAT:
-            _quantized(x, *_QUANTIZED, _UINT8)
-        _quantized(out, *_QUANTIZED, _UINT8)
+            quantized(x, *_QUANTIZED, _UINT8)
+        quantized(out, *_QUANTIZED, _UINT8)
     elif node.op is Op.DEQUANTIZE:
-        _quantized(x, *_QUANTIZED, _UINT8)
-        _typed(out, _FLOAT)
+        quantized(x, *_QUANTIZED, _UINT8)
+        typed(out, _FLOAT)
     elif node.op is Op.ARG_MAX:
-        _typed(x, *_QUANTIZED, _FLOAT)
-        _typed(out, *_INDICES)
+        typed(x, *_QUANTIZED, _FLOAT)
+        typed(out, *_INDICES)
     else:
         (_check_quantized if is_quantized(node) else _check_unquantized)(node)
         _check_options(node)
@@ -76,63 +67,63 @@ def _check(node: Node) -> None:
 
 def _check_move(node: Node) -> None:
     if node.op is Op.GATHER:
-        _typed(node.inputs[1], *_INDICES)
-    _need(all(len(pad) == 2 for pad in node.options.get("pads", ())), "two paddings for each axis")
-    _need(node.options.get("symmetric", 0) in (0, 1), "the mode REFLECT or SYMMETRIC")
+        typed(node.inputs[1], *_INDICES)
+    need(all(len(pad) == 2 for pad in node.options.get("pads", ())), "two paddings for each axis")
+    need(node.options.get("symmetric", 0) in (0, 1), "the mode REFLECT or SYMMETRIC")
 
 
 def _check_unquantized(node: Node) -> None:
     x, *others = value_inputs(node.op, node.inputs)
-    _typed(x, *sorted(UNQUANTIZED_DTYPES[node.op], key=str))
+    typed(x, *sorted(UNQUANTIZED_DTYPES[node.op], key=str))
     for other in others:
-        _typed(other, x.dtype)
+        typed(other, x.dtype)
     if node.op is Op.SELECT_V2:
-        _typed(node.inputs[0], _BOOL)
+        typed(node.inputs[0], _BOOL)
     if node.op is Op.CAST:
-        _typed(node.output, *_QUANTIZED, _INT32, _FLOAT)
+        typed(node.output, *_QUANTIZED, _INT32, _FLOAT)
     else:
-        _typed(node.output, _BOOL if node.op in COMPARISONS else x.dtype)
+        typed(node.output, _BOOL if node.op in COMPARISONS else x.dtype)
 
 
 def _check_quantized(node: Node) -> None:
     x, out = node.inputs[0], node.output
-    _quantized(x, *_QUANTIZED)
-    _quantized(out, x.dtype)
+    quantized(x, *_QUANTIZED)
+    quantized(out, x.dtype)
     if node.op in WEIGHTED:
         _check_weights(node)
     elif len(node.inputs) > 1:
-        _quantized(node.inputs[1], _INT8 if node.op is Op.PRELU else x.dtype)
-    _need(all(t.q.zero_point == 0 for t in (*node.inputs[:2], out) if t.dtype == _INT16), "zero points of 0 in int16")
+        quantized(node.inputs[1], _INT8 if node.op is Op.PRELU else x.dtype)
+    need(all(t.q.zero_point == 0 for t in (*node.inputs[:2], out) if t.dtype == _INT16), "zero points of 0 in int16")
     if node.op in (Op.EXP, Op.LOG, Op.HARD_SWISH, Op.RESIZE_BILINEAR):
-        _typed(x, _INT8)
+        typed(x, _INT8)
     if node.op in (Op.LOGISTIC, Op.SOFTMAX):
-        _need(out.q.zero_point == (-128 if out.dtype == _INT8 else 0), "an output that spans 0 to 1")
+        need(out.q.zero_point == (-128 if out.dtype == _INT8 else 0), "an output that spans 0 to 1")
 
 
 def _check_options(node: Node) -> None:
     x = node.inputs[0]
-    _need(math.isfinite(node.options.get("alpha", 0)), "a finite slope")
+    need(math.isfinite(node.options.get("alpha", 0)), "a finite slope")
     if node.op is Op.SOFTMAX:
-        _need(x.rank and 0 < node["beta"] < math.inf, "an axis and a positive beta")
+        need(x.rank and 0 < node["beta"] < math.inf, "an axis and a positive beta")
     if node.op in POOLS:
         overhang = max(kernel - size for kernel, size in zip(node["kernel"], x.shape[1:3]))
-        _need(overhang <= MAX_OVERHANG, f"a window at most {MAX_OVERHANG} larger than its input")
+        need(overhang <= MAX_OVERHANG, f"a window at most {MAX_OVERHANG} larger than its input")
     if node.op is Op.TRANSPOSE_CONV:
-        _need(math.prod(node["stride"]) <= MAX_PHASES, f"strides whose product is at most {MAX_PHASES}")
+        need(math.prod(node["stride"]) <= MAX_PHASES, f"strides whose product is at most {MAX_PHASES}")
 
 
 def _check_weights(node: Node) -> None:
     x, weights, *biases = node.inputs
-    _need(all(tensor.is_constant for tensor in node.inputs[1:]), "constant weights and bias")
-    _typed(weights, _INT8)
+    need(all(tensor.is_constant for tensor in node.inputs[1:]), "constant weights and bias")
+    typed(weights, _INT8)
     wide = [_INT64, _INT32] if node.op in (Op.CONV_2D, Op.FULLY_CONNECTED) else [_INT64]
     for bias in biases:
-        _typed(bias, *([_INT32] if x.dtype == _INT8 else wide))
-    _need(weights.quantization and weights.q.zero_point == 0, "weights quantized with zero point 0")
+        typed(bias, *([_INT32] if x.dtype == _INT8 else wide))
+    need(weights.quantization and weights.q.zero_point == 0, "weights quantized with zero point 0")
     axis, scales = 3 if node.op is Op.DEPTHWISE_CONV_2D else 0, weights.q.scales
     per_channel = (weights.q.axis, len(scales)) == (axis, weights.shape[axis])
-    _need(per_channel or len(scales) == 1, "one weight scale, or one for each output channel")
-    _need(min(scales) >= 0 and sum(scales) <= MAX_SCALE, "weight scales that are finite and not negative")
+    need(per_channel or len(scales) == 1, "one weight scale, or one for each output channel")
+    need(min(scales) >= 0 and sum(scales) <= MAX_SCALE, "weight scales that are finite and not negative")
 
 
 def _operations(node: Node) -> int:

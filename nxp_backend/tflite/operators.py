@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from ..errors import GraphError
-from ..ir import Activation, Node, Op, Origin, Shape, Tensor, output_shape
-from ..ir.ops import REDUCTIONS
+from ..ir import Activation, Builder, Node, Op, Origin, Shape, Tensor, output_shape
+from ..ir.ops import OPAQUE, REDUCTIONS, UNQUANTIZED_DTYPES
+from .tables import listed
 from .vocabulary import ENCODINGS, FIELDS
 
 _MAX_OPERAND = 64
@@ -26,6 +28,7 @@ class Operator:
     table_name: str
     raw_table: Any
     origin: Origin
+    signatures: Sequence[Shape] = ()  # of the outputs, with -1 for a size that the file leaves open
     nodes: list[Node] = field(default_factory=list)
 
     @property
@@ -54,9 +57,27 @@ class Operator:
 
     def emit(self, op: Op, inputs: Sequence[Tensor], output: Tensor | None = None, **options: Any) -> Tensor:
         """Without `output`, the node writes a new tensor that is quantized like its input."""
-        output = output or replace(inputs[0], shape=output_shape(op, inputs, options), data=None, name="")
+        if output is None:
+            output = replace(inputs[0], shape=output_shape(op, inputs, options), data=None, name="")
+        elif self.is_open(output):
+            output = self.settled(output, output_shape(op, inputs, options))
         self.nodes.append(Node(op, tuple(inputs), output, options, self.origin))
         return output
+
+    def is_open(self, output: Tensor) -> bool:
+        return any(output is each and -1 in signature for each, signature in zip(self.outputs, self.signatures))
+
+    def settled(self, output: Tensor, shape: Shape) -> Tensor:
+        """The converter states 1 for every size that it leaves open. This gives an output the sizes of `shape`."""
+        if not self.is_open(output):
+            return output
+        position = self.outputs.index(output)
+        signature = self.signatures[position]
+        if len(signature) != len(shape) or any(size not in (-1, known) for size, known in zip(signature, shape)):
+            shape = _solved(signature, math.prod(shape)) if signature.count(-1) == 1 else output.shape
+        if shape != output.shape:
+            self.outputs[position] = replace(output, shape=shape)
+        return self.outputs[position]
 
     def reshape(self, x: Tensor, shape: Shape) -> Tensor:
         return x if x.shape == shape else self.emit(Op.RESHAPE, [x], shape=shape)
@@ -64,20 +85,28 @@ class Operator:
     def emit_reshaped(self, op: Op, inputs: Sequence[Tensor], output: Tensor, **options: Any) -> None:
         """For an operator that may give its result another shape than the IR's does."""
         shape = output_shape(op, inputs, options)
-        if shape == output.shape:
-            self.emit(op, inputs, output, **options)
-        else:
-            inner = self.emit(op, inputs, replace(output, shape=shape, name=""), **options)
-            self.emit(Op.RESHAPE, [inner], output, shape=output.shape)
+        output = self.settled(output, shape)
+        if shape != output.shape:
+            inputs = [self.emit(op, inputs, replace(output, shape=shape, name=""), **options)]
+            op, options = Op.RESHAPE, {"shape": output.shape}
+        self.nodes.append(Node(op, tuple(inputs), output, options, self.origin))
+
+
+def is_known(name: str) -> bool:
+    return name in _DECODERS
 
 
 def decode(operator: Operator) -> list[Node]:
-    if operator.name not in _DECODERS:
+    if not is_known(operator.name):
         raise GraphError("is not supported")
     if not operator.inputs:
         raise GraphError("has no inputs")
     _DECODERS[operator.name](operator)
     return operator.nodes
+
+
+def _solved(shape: Shape, size: int) -> Shape:
+    return tuple(size // max(-math.prod(shape), 1) if extent == -1 else extent for extent in shape)
 
 
 def _axis(axis: int, rank: int) -> int:
@@ -118,7 +147,8 @@ def _convolution(o: Operator) -> None:
 
 def _transpose_conv(o: Operator) -> None:
     _, weights, x, *bias = o.inputs
-    o.emit(Op.TRANSPOSE_CONV, [x, weights, *bias], o.output, size=o.output.shape[1:3], **_options(o, Op.TRANSPOSE_CONV))
+    size = (o.integers(0) if o.is_open(o.output) else o.output.shape)[1:3]
+    o.emit(Op.TRANSPOSE_CONV, [x, weights, *bias], o.output, size=size, **_options(o, Op.TRANSPOSE_CONV))
 
 
 def _fully_connected(o: Operator) -> None:
@@ -173,6 +203,14 @@ def _gather(o: Operator) -> None:
     o.emit(Op.GATHER, o.inputs, o.output, axis=_axis(table.axis, o.x.rank))
 
 
+def _reverse(o: Operator) -> None:
+    """As in a bidirectional LSTM."""
+    axis, *others = (_axis(axis, o.x.rank) for axis in o.integers(1))
+    if others or o.x.dtype not in UNQUANTIZED_DTYPES[Op.GATHER]:
+        raise GraphError("needs one axis, and int8 or float32")
+    o.emit(Op.GATHER, [o.x, Builder.constant(np.arange(o.x.shape[axis], dtype=np.int32)[::-1])], o.output, axis=axis)
+
+
 def _pad(o: Operator) -> None:
     value = o.x.zero
     if len(o.inputs) > 2:
@@ -183,7 +221,17 @@ def _pad(o: Operator) -> None:
 
 
 def _reshape(o: Operator) -> None:
-    o.emit(Op.RESHAPE, [o.x], o.output, shape=o.output.shape)
+    shape = o.x.shape
+    if o.is_open(o.output) and o.name == "EXPAND_DIMS":
+        axis = _axis(o.integers(1)[0], o.x.rank + 1)
+        shape = (*shape[:axis], 1, *shape[axis:])
+    elif o.is_open(o.output) and o.name == "SQUEEZE":
+        axes = {_axis(axis, o.x.rank) for axis in listed(o.table("SqueezeOptions").squeezeDims)}
+        shape = tuple(size for axis, size in enumerate(shape) if (axis not in axes if axes else size > 1))
+    elif o.is_open(o.output) and o.inputs[1:]:
+        shape = _solved(o.integers(1), o.x.size)
+    output = o.settled(o.output, shape)
+    o.emit(Op.RESHAPE, [o.x], output, shape=output.shape)
 
 
 def _transpose(o: Operator) -> None:
@@ -224,7 +272,10 @@ def _cut(o: Operator, x: Tensor, axis: int, sizes: Sequence[int]) -> None:
 def _split(o: Operator) -> None:
     x, (axis,) = (o.inputs[1], o.integers(0)) if o.name == "SPLIT" else (o.x, o.integers(2))
     axis = _axis(axis, x.rank)
-    _cut(o, x, axis, [output.shape[axis] for output in o.outputs])
+    sizes = [output.shape[axis] for output in o.outputs]
+    if sum(sizes) != x.shape[axis]:
+        raise GraphError("has parts that do not add up")
+    _cut(o, x, axis, sizes)
 
 
 def _unpack(o: Operator) -> None:
@@ -235,16 +286,49 @@ def _move_blocks(o: Operator) -> None:
     """SPACE_TO_DEPTH and DEPTH_TO_SPACE are the same transpose of different views."""
     gathers = o.name == "SPACE_TO_DEPTH"
     block = o.table("SpaceToDepthOptions" if gathers else "DepthToSpaceOptions").blockSize
-    *rows, width, depth = (o.output if gathers else o.x).shape
-    if block < 1:
-        raise GraphError(f"has block size {block}")
+    if block < 1 or o.x.rank != 4:
+        raise GraphError(f"has block size {block} at rank {o.x.rank}")
+    batch, height, width, depth = o.x.shape
+    coarse, fine = (batch, height // block, width // block, depth * block**2), (height * block, width * block)
+    output = o.settled(o.output, coarse if gathers else (batch, *fine, depth // block**2))
+    *rows, width, depth = (output if gathers else o.x).shape
     middle = (block, width) if gathers else (width, block)
     blocks = o.reshape(o.x, (math.prod(rows), *middle, depth // block))
-    o.emit_reshaped(Op.TRANSPOSE, [blocks], o.output, perm=(0, 2, 1, 3))
+    o.emit_reshaped(Op.TRANSPOSE, [blocks], output, perm=(0, 2, 1, 3))
+
+
+def _space_to_batch(o: Operator) -> None:
+    """With BATCH_TO_SPACE_ND after it, this is how Keras dilates a convolution. Each axis takes a transpose."""
+    x, blocks, sides = o.x, o.integers(1), o.integers(2)
+    pads = ((0, 0), *sides, *[(0, 0)] * (x.rank - 1 - len(blocks)))
+    x = o.emit(Op.PAD, [x], pads=pads, value=x.zero) if any(map(any, pads)) else x
+    for axis, block in reversed(list(enumerate(blocks, start=1))):
+        if block < 1 or x.shape[axis] % block:
+            raise GraphError(f"has block size {block}")
+        shape = (x.shape[0] * block, *x.shape[1:axis], x.shape[axis] // block, *x.shape[axis + 1 :])
+        phases = o.reshape(x, (math.prod(x.shape[: axis + 1]) // block, block, math.prod(x.shape[axis + 1 :])))
+        x = o.reshape(o.emit(Op.TRANSPOSE, [phases], perm=(1, 0, 2)), shape)
+    # Where the stated shape is wrong, only LiteRT runs the file, so its padding is the one that counts.
+    if x.zero and any(map(any, pads)) and x.shape == o.output.shape:
+        raise GraphError("pads with the zero point in LiteRT, and with whatever is in the arena in TFLite Micro")
+    o.emit(Op.RESHAPE, [x], o.output, shape=x.shape)
+
+
+def _batch_to_space(o: Operator) -> None:
+    x, blocks, crops = o.x, o.integers(1), o.integers(2)
+    for axis, block in enumerate(blocks, start=1):
+        if block < 1 or x.shape[0] % block:
+            raise GraphError(f"has block size {block}")
+        shape = (x.shape[0] // block, *x.shape[1:axis], x.shape[axis] * block, *x.shape[axis + 1 :])
+        phases = o.reshape(x, (block, math.prod(x.shape[: axis + 1]) // block, math.prod(x.shape[axis + 1 :])))
+        x = o.reshape(o.emit(Op.TRANSPOSE, [phases], perm=(1, 0, 2)), shape)
+    sides = ((0, 0), *crops, *[(0, 0)] * (x.rank - 1 - len(blocks)))
+    size = tuple(whole - sum(crop) for whole, crop in zip(x.shape, sides, strict=True))
+    o.emit(Op.SLICE, [x], o.output, begin=tuple(before for before, _ in sides), size=size, step=(1,) * x.rank)
 
 
 _DECODERS: dict[str, Callable[[Operator], None]] = {
-    **dict.fromkeys(Op, _plain),
+    **dict.fromkeys(set(Op) - OPAQUE, _plain),
     **dict.fromkeys(REDUCTIONS, _reduction),
     **dict.fromkeys([Op.RESHAPE, "SQUEEZE", "EXPAND_DIMS"], _reshape),
     **dict.fromkeys([Op.PAD, "PADV2"], _pad),
@@ -260,7 +344,10 @@ _DECODERS: dict[str, Callable[[Operator], None]] = {
     Op.SLICE: _slice,
     Op.TRANSPOSE: _transpose,
     Op.TRANSPOSE_CONV: _transpose_conv,
+    "BATCH_TO_SPACE_ND": _batch_to_space,
     "PACK": _pack,
+    "REVERSE_V2": _reverse,
+    "SPACE_TO_BATCH_ND": _space_to_batch,
     "STRIDED_SLICE": _strided_slice,
     "UNPACK": _unpack,
 }

@@ -9,6 +9,7 @@ from ..ir import Activation, Op, Padding
 
 IDENTIFIER = b"TFL3"
 SCHEMA_VERSION = 3
+VELA_OPERATOR, NEUTRON_OPERATOR = "ethos-u", "NeutronGraph"
 
 
 def names_of(enumeration: type) -> dict[int, str]:
@@ -19,6 +20,14 @@ TENSOR_TYPES = {
     np.dtype(name): getattr(schema.TensorType, name.upper())
     for name in ("bool", "float32", "int8", "uint8", "int16", "int32", "int64")
 }
+_SIZELESS = ("STRING", "RESOURCE", "VARIANT", "unknown")
+
+
+def storage_of(type_name: str) -> np.dtype | None:
+    """What holds one value of a tensor. None where the shape does not give the size."""
+    if type_name in _SIZELESS:
+        return None
+    return np.dtype(type_name.lower() if type_name.lower() in np.sctypeDict else "V2" if "16" in type_name else "V1")
 
 
 class Field(NamedTuple):

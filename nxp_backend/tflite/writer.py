@@ -10,9 +10,10 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from ..ir import Activation, Arena, Builder, Graph, Node, Op, Origin, Quantization, Tensor
-from ..ir.ops import WEIGHTED, is_quantized
+from ..ir.ops import WEIGHTED, has_calls, is_quantized, operators, results
 from . import metadata
-from .reader import root_of
+from .restoring import STAND_IN, restored
+from .tables import root_of
 from .vocabulary import ENCODINGS, FIELDS, IDENTIFIER, SCHEMA_VERSION, TENSOR_TYPES
 
 _NO_TENSOR = -1
@@ -22,8 +23,16 @@ _RANK_5_VERSIONS = {"PAD": 4, "PADV2": 4, "SLICE": 5, "STRIDED_SLICE": 4, "TRANS
 
 
 def write(graph: Graph, offline: Arena | None = None, strided: Arena | None = None) -> bytes:
-    """Operator i of the file is node i of the graph. Inputs and outputs keep their order and names."""
-    return _Writer(graph).finish(offline, strided)
+    """The file's operators are the graph's, in order. Inputs and outputs keep their order and names."""
+    return restored(with_stand_ins(graph, offline, strided), graph)
+
+
+def with_stand_ins(graph: Graph, offline: Arena | None = None, strided: Arena | None = None) -> bytes:
+    """A file in which each CALL is a custom operator on its activations alone, which `restored` puts right.
+
+    Its tokens are tensors there, and the last one is an output. So no other tool can reorder or drop a CALL.
+    """
+    return _Writer(graph).finish(offline, None if has_calls(graph) else strided)
 
 
 def without_plans(data: bytes) -> bytes:
@@ -54,11 +63,14 @@ def _integers(values: Any, dtype: Any = np.int32, quantization: Quantization | N
     return Builder.constant(np.array(values, dtype), quantization)
 
 
+_TOKEN = _integers([0], np.int8)
+
+
 def _bias(node: Node) -> Tensor | None:
     x, weights, *given = node.inputs
     scales = x.quantization and Quantization.of(np.float32(x.q.scale) * np.array(weights.q.scales, np.float32))
     if given:
-        return Tensor(given[0].shape, given[0].dtype, scales, given[0].data)
+        return Tensor(given[0].shape, given[0].dtype, scales, given[0].data) if given[0].is_constant else given[0]
     if node.op is Op.FULLY_CONNECTED:
         return None
     # LiteRT's convolutions insist on a bias.
@@ -66,6 +78,11 @@ def _bias(node: Node) -> Tensor | None:
 
 
 def _encode(node: Node) -> _Operator:
+    if node.op is Op.CALL:
+        token, *operands = node.inputs
+        return _Operator(
+            "CUSTOM", 1, [_TOKEN if token.is_constant else token, *(x for x in operands if not x.is_constant)], "", None
+        )
     encoding, x = ENCODINGS[node.op], node.inputs[0]
     wide = np.int16 in (x.dtype, node.output.dtype)
     options = getattr(schema, f"{encoding.table}T")() if encoding.table else None
@@ -158,9 +175,11 @@ class _Writer:
         )
 
     def add_tensor(self, tensor: Tensor, buffer: int = 0, name: str = "") -> int:
+        if tensor.dtype not in TENSOR_TYPES:  # Only CALLs read it.
+            tensor = Tensor((tensor.nbytes,), _TOKEN.dtype)
         table = self.table(
             "Tensor",
-            Shape=self.vector(tensor.shape),
+            Shape=self.vector(tensor.shape if tensor.size else _TOKEN.shape),
             Buffer=buffer,
             Name=self.builder.CreateString(name) if name else None,
             Quantization=self.quantization(tensor.quantization) if tensor.quantization else None,
@@ -179,8 +198,9 @@ class _Writer:
         key = (buffer, tensor.shape, tensor.dtype, tensor.quantization)
         return self.once(key, lambda: self.add_tensor(tensor, buffer))
 
-    def operator(self, node: Node) -> int:
-        encoded = _encode(node)
+    def operator(self, number: int, node: Node) -> int:
+        encoded, is_call = _encode(node), node.op is Op.CALL
+        outputs = [node.output, *results(node, self.graph)] if is_call else [node.output]
         self.versions[encoded.name] = max(encoded.version, self.versions.get(encoded.name, 1))
         options = None
         if encoded.table:
@@ -189,7 +209,8 @@ class _Writer:
             "Operator",
             OpcodeIndex=list(self.versions).index(encoded.name),
             Inputs=self.vector([self.index(tensor) for tensor in encoded.inputs]),
-            Outputs=self.vector([self.index(node.output)]),
+            Outputs=self.vector([self.index(tensor) for tensor in outputs]),
+            CustomOptions=self.builder.CreateByteVector(b"%d" % number) if is_call else None,
             BuiltinOptions=options,
             BuiltinOptionsType=getattr(schema.BuiltinOptions, encoded.table or "NONE"),
         )
@@ -197,7 +218,10 @@ class _Writer:
     def operator_code(self, name: str, version: int) -> int:
         code = getattr(schema.BuiltinOperator, name)
         short = min(code, _LAST_SHORT_CODE)
-        return self.table("OperatorCode", BuiltinCode=code, Version=version, DeprecatedBuiltinCode=short)
+        custom = self.builder.CreateString(STAND_IN) if name == "CUSTOM" else None
+        return self.table(
+            "OperatorCode", BuiltinCode=code, Version=version, DeprecatedBuiltinCode=short, CustomCode=custom
+        )
 
     def subgraph(self) -> int:
         graph = self.graph
@@ -205,13 +229,14 @@ class _Writer:
             self.activations[tensor] = self.add_tensor(tensor, name=tensor.name or f"input{number}")
         for number, node in enumerate(graph.nodes):
             self.activations[node.output] = self.add_tensor(node.output, name=node.output.name or f"t{number}")
-        operators = [self.operator(node) for node in graph.nodes]
+        listed = [self.operator(*each) for each in enumerate(operators(graph))]
+        tokens = [node.output for node in graph.nodes if node.op is Op.CALL]
         return self.table(
             "SubGraph",
             Inputs=self.vector([self.index(tensor) for tensor in graph.inputs]),
-            Outputs=self.vector([self.index(tensor) for tensor in graph.outputs]),
+            Outputs=self.vector([self.index(tensor) for tensor in (*graph.outputs, *tokens[-1:])]),
             Tensors=self.tables(self.tensors),
-            Operators=self.tables(operators),
+            Operators=self.tables(listed),
             Name=self.builder.CreateString("main"),
         )
 
@@ -223,7 +248,7 @@ class _Writer:
         if strided is not None:
             entries[metadata.STRIDED] = metadata.encode_strided(strided, self.activations, len(self.tensors))
         if any(node.origin != Origin() for node in self.graph.nodes):
-            entries[metadata.ORIGINS] = metadata.encode_origins([node.origin for node in self.graph.nodes])
+            entries[metadata.ORIGINS] = metadata.encode_origins([node.origin for node in operators(self.graph)])
         listed = [
             self.table("Metadata", Name=self.builder.CreateString(name), Buffer=self.buffer(data))
             for name, data in entries.items()

@@ -4,6 +4,7 @@
 
 #include "tensorflow/lite/micro/micro_mutable_op_resolver.h"
 #include "tensorflow/lite/micro/micro_profiler_interface.h"
+#include "tensorflow/lite/micro/micro_resource_variable.h"
 #include "tensorflow/lite/schema/schema_generated.h"
 
 struct TfLiteTensor {
@@ -27,6 +28,9 @@ class MicroInterpreter {
   MicroInterpreter(const Model *model, const MicroOpResolver &resolver, uint8_t *arena, size_t bytes, void *,
                    MicroProfilerInterface *profiler)
       : model_(model), resolver_(resolver), arena_(arena), bytes_(bytes), profiler_(profiler) {}
+  MicroInterpreter(const Model *model, const MicroOpResolver &resolver, MicroAllocator *allocator,
+                   MicroResourceVariables *variables, MicroProfilerInterface *profiler)
+      : MicroInterpreter(model, resolver, allocator->arena, allocator->bytes, variables, profiler) {}
   TfLiteStatus AllocateTensors() { return status(on_allocate(model_, resolver_.kernels.c_str(), bytes_)); }
   TfLiteStatus Invoke() {
     for (const char *tag : {"FIRST", "SECOND"}) profiler_->EndEvent(profiler_->BeginEvent(tag));

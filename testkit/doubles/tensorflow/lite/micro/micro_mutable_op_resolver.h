@@ -4,9 +4,9 @@
 
 enum TfLiteStatus { kTfLiteOk, kTfLiteError };
 
-namespace tflite {
-
 struct TFLMRegistration {};
+
+namespace tflite {
 
 #define INT8(name) \
   inline TFLMRegistration Register_##name##_INT8() { return {}; }
@@ -46,6 +46,19 @@ class MicroMutableOpResolver : public MicroOpResolver {
   KERNEL(Equal, EQUAL) KERNEL(Floor, FLOOR) KERNEL(Less, LESS) KERNEL(LessEqual, LESS_EQUAL)
   KERNEL(LogicalAnd, LOGICAL_AND) KERNEL(LogicalNot, LOGICAL_NOT) KERNEL(LogicalOr, LOGICAL_OR)
   KERNEL(NotEqual, NOT_EQUAL) KERNEL(Round, ROUND) KERNEL(SelectV2, SELECT_V2) KERNEL(Sin, SIN) KERNEL(Sqrt, SQRT)
+  KERNEL(AddN, ADD_N) KERNEL(ArgMin, ARG_MIN) KERNEL(AssignVariable, ASSIGN_VARIABLE)
+  KERNEL(BatchToSpaceNd, BATCH_TO_SPACE_ND) KERNEL(BroadcastArgs, BROADCAST_ARGS) KERNEL(BroadcastTo, BROADCAST_TO)
+  KERNEL(CallOnce, CALL_ONCE) KERNEL(Ceil, CEIL) KERNEL(DepthToSpace, DEPTH_TO_SPACE)
+  KERNEL(DynamicUpdateSlice, DYNAMIC_UPDATE_SLICE) KERNEL(EmbeddingLookup, EMBEDDING_LOOKUP) KERNEL(Elu, ELU)
+  KERNEL(ExpandDims, EXPAND_DIMS) KERNEL(Fill, FILL) KERNEL(FloorDiv, FLOOR_DIV) KERNEL(FloorMod, FLOOR_MOD)
+  KERNEL(GatherNd, GATHER_ND) KERNEL(Greater, GREATER) KERNEL(GreaterEqual, GREATER_EQUAL) KERNEL(If, IF)
+  KERNEL(L2Normalization, L2_NORMALIZATION) KERNEL(L2Pool2D, L2_POOL_2D) KERNEL(LogSoftmax, LOG_SOFTMAX)
+  KERNEL(Neg, NEG) KERNEL(Pack, PACK) KERNEL(ReadVariable, READ_VARIABLE) KERNEL(ReduceAll, REDUCE_ALL)
+  KERNEL(ReverseV2, REVERSE_V2) KERNEL(Shape, SHAPE) KERNEL(SpaceToBatchNd, SPACE_TO_BATCH_ND)
+  KERNEL(SpaceToDepth, SPACE_TO_DEPTH) KERNEL(Split, SPLIT) KERNEL(SplitV, SPLIT_V) KERNEL(Squeeze, SQUEEZE)
+  KERNEL(Square, SQUARE) KERNEL(Svdf, SVDF) KERNEL(Unpack, UNPACK)
+  KERNEL(UnidirectionalSequenceLSTM, UNIDIRECTIONAL_SEQUENCE_LSTM) KERNEL(VarHandle, VAR_HANDLE) KERNEL(While, WHILE)
+  KERNEL(ZerosLike, ZEROS_LIKE) KERNEL(DetectionPostprocess, TFLite_Detection_PostProcess)
 #undef KERNEL
 
  private:
