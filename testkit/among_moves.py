@@ -14,6 +14,9 @@ def among_moves(single: Graph, seed: int | str) -> Graph:
     made = {x: _made_by_moves(b, rng, x, x.shape) for x in single.inputs}
     y = b.append(replace(node, inputs=tuple(made.get(x, x) for x in node.inputs)))
     outputs = [y] * (rng.random() < 0.2)
+    if rng.random() < 0.3:  # A compiler may also change constants in place, for one of the operators that share them.
+        twin = tuple(x if x.is_constant else b.input(x.shape, x.quantization, x.dtype) for x in node.inputs)
+        outputs.append(b.append(replace(node, inputs=twin, output=replace(node.output, name=""))))
     for _ in range(rng.randrange(3) if y.quantization and y.rank else 0):
         y = _moved(b, rng, y)
     return b.finish(y, *outputs)

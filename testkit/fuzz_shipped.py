@@ -1,9 +1,10 @@
 """Runs random payloads from Vela's output, and holds the results to the payload's as deploying does.
 
-usage: python -m testkit.fuzz_shipped {operators,moves,graphs,cases,models} COUNT [FIRST_SEED]
+usage: python -m testkit.fuzz_shipped {operators,roundings,moves,graphs,cases,models} COUNT [FIRST_SEED]
 
 operators: COUNT of each TFLite operator alone, with the most steps by which each differs from TFLite Micro
-moves:     COUNT of each, between slices, reshapes, transposes, pads and concatenations
+roundings: the same for those that may differ, on many values
+moves:     COUNT of each operator, between slices, reshapes, transposes, pads and concatenations
 graphs:    COUNT random graphs of many operators
 cases:     the first COUNT of PyTorch's operator cases
 models:    COUNT random PyTorch models
@@ -11,20 +12,22 @@ models:    COUNT random PyTorch models
 
 import gc
 import os
+import random
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 
 import numpy as np
 
 import nxp_backend
 from nxp_backend import DataError, FileFormatError, Simulator, ToolError, passes
-from nxp_backend.ir import Graph, Node, Op
+from nxp_backend.ir import Builder, Graph, Node, Op, Quantization, Tensor
+from nxp_backend.ir.ops import ELEMENTWISE
 from nxp_backend.tflite import read, write
 from nxp_backend.vendor import vela
-from nxp_backend.vendor.agreement import Arrays, Shipped
+from nxp_backend.vendor.agreement import STEPS, Arrays, Shipped
 from nxp_backend.vendor.model import VendorModel
 
 from .among_moves import among_moves
@@ -85,10 +88,25 @@ def shrunk(graph: Graph) -> Graph:
     return graph
 
 
-def operators(count: int, first: int) -> Named:
-    for op, bits in CASES:
+def operators(count: int, first: int, kinds: Iterable[tuple[Op, int]] = CASES) -> Named:
+    for op, bits in kinds:
         for seed, (graph, _) in islice(enumerate(accepted_cases(op, bits, first + count)), first, None):
             yield f"{op} int{bits}, {seed}", graph
+
+
+def roundings(count: int, first: int) -> Named:
+    """The multipliers differ by one part in ten million, so it takes many values and scales to show."""
+
+    def reaching(x: Tensor, top: float) -> Quantization:
+        return Quantization.of(top / x.q.limits[1], x.zero, bits=x.q.bits)
+
+    for name, single in operators(count, first, STEPS):
+        (node,), b, rng = single.nodes, Builder(), random.Random(name)
+        if node.op in ELEMENTWISE:
+            inputs = [b.input((512, 256), reaching(x, rng.uniform(1, 2))) for x in node.inputs]
+            wanted = reaching(node.output, rng.uniform(1, 2))
+            single = b.finish(b.emit(node.op, *inputs, quantization=wanted, **node.options))
+        yield name, single
 
 
 def moves(count: int, first: int) -> Named:
@@ -131,7 +149,7 @@ def main(kind: str, count: str, first: str = "0") -> bool:
     log = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Vela prints a page for each file.
     outcomes, worst = Counter[str](), Counter[str]()
-    source = {each.__name__: each for each in (operators, moves, graphs, cases, models)}[kind]
+    source = {each.__name__: each for each in (operators, roundings, moves, graphs, cases, models)}[kind]
     for name, graph in source(int(count), int(first)):
         try:
             worst |= Counter({name.partition(",")[0]: (found := steps(graph))})

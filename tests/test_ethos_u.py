@@ -1,6 +1,7 @@
 """The Ethos-U simulator on Vela's output, against TFLite Micro on Vela's input."""
 
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -35,6 +36,17 @@ def test_operator(op, bits):
         assert {node.op for node in simulator.graph.nodes} == {"ethos-u"}
         for want, have in zip(reference(op)(write(graph), *arrays), simulator.run(*arrays), strict=True):
             np.testing.assert_allclose(have, want.astype(int), rtol=0, atol=STEPS.get((op, bits), 0))
+
+
+@pytest.mark.parametrize("op", [Op.CONV_2D, Op.FULLY_CONNECTED])
+def test_an_int16_layer_with_an_int32_bias(op):
+    """Other converters write these, and TFLite Micro rounds them otherwise than those with an int64 bias."""
+    graph, arrays = accepted_cases(op, 16, 3)[2]
+    (layer,) = graph.nodes
+    x, weights, bias = layer.inputs
+    narrow = replace(layer, inputs=(x, weights, LayerBuilder.constant(bias.values.astype(np.int32))))
+    data = write(replace(graph, nodes=(narrow,)))
+    assert_same(run_micro(data, *arrays), on_npu(data).run(*arrays), "on the NPU")
 
 
 def network(size=12):

@@ -89,6 +89,12 @@ def test_equalization_leaves_each_gate_a_table_for_each_block_of_channels():
     assert ops.count(Op.LEAKY_RELU) == 6
 
 
+def test_chains_that_start_alike_do_not_repeat_the_layer_before():
+    b = LayerBuilder()
+    y = silu(b, b.conv(b.input((1, 8, 8, 8), SCALES[0]), 8))
+    assert assert_ships_right(b.finish(b.unary(Op.TANH, y), b.unary(Op.LOGISTIC, y))).count(Op.CONV_2D) == 1
+
+
 def equalized_silu(b, x, gains):
     weights = b.constant(np.full((1, 1, 1, len(gains)), 127, np.int8), Quantization.of(1 / 127 / gains, axis=3))
     plain = b.windowed(Op.DEPTHWISE_CONV_2D, x, weights, windows=[Window(1)] * 2)
@@ -117,7 +123,7 @@ def beside_another(b, x):
     return b.concatenate([b.input(x.shape, x.q), x], 1)
 
 
-MISFOLDED = {
+MISCOMPILED = {
     "steps, then a sum": lambda b, x: b.emit(Op.ADD, b.narrow(x(1), 2, 0, 4, 2), b.input((1, 6, 4, 8), SCALES[0])),
     "steps, then padding": lambda b, x: b.conv(b.narrow(x(1), 1, 0, 3, 2), 8, Window(3, before=1, after=1)),
     "rows of a batch": lambda b, x: b.conv(b.narrow(x(2), 1, 1, 2), 8, Window(2, before=1, after=1), Window(1)),
@@ -129,6 +135,11 @@ MISFOLDED = {
     ),
     "columns as channels, then their mean": lambda b, x: b.emit(
         Op.MEAN, b.reshape(b.conv(x(1), 1), (6, 7)), axes=(1,), keep_dims=True
+    ),
+    "a mean of rank 5": lambda b, x: b.emit(Op.MEAN, b.input((1, 1, 1, 5, 4), SCALES[0]), axes=(4,), keep_dims=False),
+    "a dilated kernel, twice": lambda b, x: (
+        b.conv(x(1), 4, Window(2, 1, 3)),
+        b.like(b.nodes[0], x(1), *b.nodes[0].inputs[1:]),
     ),
     "a slice, then a product": lambda b, x: b.emit(
         Op.BATCH_MATMUL,
@@ -148,10 +159,10 @@ MISFOLDED = {
 }
 
 
-@pytest.mark.parametrize("name", MISFOLDED)
-def test_a_move_that_vela_would_fold_wrongly(name, in_this_process):
+@pytest.mark.parametrize("name", MISCOMPILED)
+def test_a_form_that_vela_gets_wrong(name, in_this_process):
     b = LayerBuilder()
-    outputs = MISFOLDED[name](b, lambda batch: b.input((batch, 6, 7, 8), SCALES[0]))
+    outputs = MISCOMPILED[name](b, lambda batch: b.input((batch, 6, 7, 8), SCALES[0]))
     graph = b.finish(*(outputs if isinstance(outputs, tuple) else [outputs]))
     assert_ships_right(graph)
     with pytest.raises(ToolError, match="miscompiled"):  # If a later Vela gets it right, the copy can go.

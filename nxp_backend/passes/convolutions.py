@@ -3,12 +3,11 @@
 import numpy as np
 
 from ..ir import Node, Op, Quantization, Window, window
-from ..targets.ethos_u import FAST_MEMORY_BYTES, NATIVE_STRIDE
+from ..targets.ethos_u import FAST_MEMORY_BYTES, NATIVE_DILATION, NATIVE_STRIDE
 from .editor import Editor, Replacement, rewrite
 from .fusion import unpadded
 from .weights import layer_outputs
 
-_NATIVE_DILATION = 2  # beyond it, Vela fills the kernel with zeros
 _SHORTEST_POOL = 4  # a smaller kernel takes as long
 _MOST_CARRIED = 20  # channels; past that, Vela's estimate gains little for the doubled multiply-adds
 
@@ -19,7 +18,7 @@ def fold_dilation(b: Editor, conv: Node) -> Replacement:
     x, weights, *bias = conv.inputs
     batch, height, length, channels = x.shape
     vertical, w = window(conv)
-    if height > 1 or vertical.kernel > 1 or w.dilation <= _NATIVE_DILATION or w.stride > 1:
+    if height > 1 or vertical.kernel > 1 or w.dilation <= NATIVE_DILATION or w.stride > 1:
         return None
     if length % w.dilation or w.before % w.dilation or w.after % w.dilation:
         return None

@@ -9,6 +9,7 @@ from .micro import NO_INT16
 from .target import Compiler, Evidence, Support, Target
 
 NATIVE_STRIDE = 3  # beyond it, Vela runs an operator piece by piece, if at all
+NATIVE_DILATION = 2  # beyond it, the kernel is filled with zeros
 BRICK = 16  # channels; the NPU stores a tensor in groups of so many
 FAST_MEMORY_BYTES = 384 * 1024
 
@@ -145,6 +146,7 @@ _COMPILED_RIGHT = {
             lambda node: node.output.shape[:-3] == (1,) and not any(node["pads"][3]),
         ),
     ),
+    Op.MEAN: (at_most("a rank", 4, lambda node: node.inputs[0].rank),),
     Op.SUM: (
         limit(
             "one reduced axis, which it keeps", lambda n: n["axes"], lambda n: len(n["axes"]) == 1 and n["keep_dims"]
