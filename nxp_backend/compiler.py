@@ -52,7 +52,7 @@ def compile(
     keep = KeepOnCpu(keep_on_cpu, fixed.floats)
     require_choice("io", io, "float", "int8")
     options = Options(effort, activations, min_sqnr_db, leave_out, int8_io=io == "int8")
-    goal = MemoryGoal(optimize, sram_budget, float_io=io == "float", asks_vela=effort != "fast")
+    goal = MemoryGoal(optimize, sram_budget, float_io=io == "float", is_thorough=effort != "fast")
     start_autograd()
     module, samples = capture(model, calibration, example_inputs, preprocess)
     require_memory(module, chip, sram_budget, goal.float_io)
@@ -82,5 +82,5 @@ def quantize(
     keep, options = KeepOnCpu(keep_on_cpu, fixed.floats), Options(effort, activations, min_sqnr_db, leave_out)
     start_autograd()
     module, samples = capture(model, calibration, example_inputs, preprocess)
-    goal = MemoryGoal(sram_budget=sys.maxsize, asks_vela=False)  # the script's own partitioner has the budget
+    goal = MemoryGoal(sram_budget=sys.maxsize, is_thorough=False)  # the script's own partitioner has the budget
     return Compilation(chip, keep, fixed, options, goal).quantized(module, samples)

@@ -20,6 +20,8 @@ class Code(Enum):
     NOT_FLOAT = "Keep this part of the model in float32."
     INTEGER_INPUT = "Nothing needs doing: it is one pass over the input, and saves the firmware a float copy."
     NOT_QUANTIZED = "Quantize the model with NxpQuantizer, or use compile."
+    PASSED_THROUGH = "Use an int8 layer that converts to operators in docs/operators.md, or do this after the model."
+    STATEFUL = "Nothing needs doing for a variable. An LSTM converted with unroll=True is made of ordinary operators."
     FLOAT_FILE = "Convert the model with a representative dataset and TFLITE_BUILTINS_INT8, if it has an int8 form."
     FLOAT_PORT = "At an input or output, it goes if the converter's inference types are tf.int8."
     BOOLEAN = "Use a float mask of 0 and 1 and multiply by it, or compare after the model."

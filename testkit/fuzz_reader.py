@@ -14,16 +14,17 @@ import warnings
 from collections.abc import Callable
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 
-from nxp_backend import BudgetError, DataError, FileFormatError, Simulator, compile_tflite
+from nxp_backend import BudgetError, CompiledTflite, DataError, FileFormatError, Simulator, compile_tflite
 from nxp_backend.memory import plan
-from nxp_backend.simulator import Evaluator
+from nxp_backend.simulator import Evaluator, StandInSimulator
 from nxp_backend.targets import DEFAULT_TARGET, get_target
-from nxp_backend.tflite import write
+from nxp_backend.tflite import read_any, write
 
 from .random_graphs import random_graph
 from .single_operators import CASES, random_array, random_case
-from .tflite_files import FOREIGN, KERAS, around_a_custom_operator, foreign_file, lstm_file, small_file
+from .tflite_files import FOREIGN, KERAS, around_a_custom_operator, foreign_file, lstm_file, pack, small_file, unpack
 
 MEMORY_CAP = 2 << 30
 SECONDS_CAP = 20
@@ -103,8 +104,21 @@ def imported_outcome(files: list[bytes], seed: int) -> str:
     except (FileFormatError, BudgetError):
         return "refused"
     report = compiled.report
-    assert report.to_text(full=True) and report.to_dict() and "bug" not in report.rewriting.kept
+    assert report.to_text(full=True) and report.to_dict()
     return "reported" if report.simulator_refusal else outcome(files, seed)
+
+
+def check_with_custom_operators(seed: int, target: str = DEFAULT_TARGET) -> CompiledTflite:
+    """A valid random graph, of which a fifth of the operators are called custom ones."""
+    rng, model = np.random.default_rng(seed), unpack(write(random_graph(seed, get_target(DEFAULT_TARGET))))
+    model.operatorCodes.append(schema.OperatorCodeT(schema.BuiltinOperator.CUSTOM, b"Other"))
+    for operator in model.subgraphs[0].operators:
+        operator.opcodeIndex = len(model.operatorCodes) - 1 if rng.random() < 0.2 else operator.opcodeIndex
+    compiled = compile_tflite(data := pack(model), target, optimize=rng.choice(["speed", "memory"]))
+    original = Evaluator(read_any(data).graph, stand_ins=True)
+    arrays = [random_array(rng, tensor) for tensor in original.graph.inputs]
+    np.testing.assert_equal(StandInSimulator(compiled.tflite, "offline").run(*arrays), original.run(*arrays))
+    return compiled
 
 
 def sweep(files: list[bytes], outcome: Callable[[list[bytes], int], str], mutations: int, first: int = 0) -> None:

@@ -31,6 +31,7 @@ from nxp_backend.simulator.state import noise
 from nxp_backend.tflite import read_any
 from nxp_backend.tflite.tables import packed, unpack
 from testkit.firmware import DOUBLES, Firmware
+from testkit.fuzz_reader import check_with_custom_operators
 from testkit.micro import run_litert, stream_micro
 from testkit.tflite_files import KERAS, Foreign, around_a_custom_operator, convolution, lstm_file
 from testkit.vela import compiled_by_vela
@@ -160,8 +161,19 @@ def test_shuffles_by_gather_leave_the_cpu_and_the_graph():
 
 def test_a_rewrite_that_changed_a_result_would_be_dropped(monkeypatch):
     moved = imported._moved
-    monkeypatch.setattr(imported, "_moved", lambda move, x: moved(move, x) ^ (move.op is Op.GATHER))
-    assert "GATHER" in operator_names(compile_tflite(FILES["shuffled"], "mcxn94x").tflite)
+
+    def wrongly(move, x):
+        return moved(move, x)[:, ::-1] if move.op is Op.GATHER else moved(move, x)
+
+    monkeypatch.setattr(imported, "_moved", wrongly)
+    with pytest.warns(UserWarning, match="other results"):
+        assert "GATHER" in operator_names(compile_tflite(FILES["shuffled"], "mcxn94x").tflite)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("seed", range(8))
+def test_random_graphs_with_custom_operators_keep_their_results_in_the_planned_arena(seed):
+    check_with_custom_operators(seed)
 
 
 def test_weights_outside_the_flatbuffer_come_inside_and_a_stale_plan_is_replaced():
@@ -252,10 +264,26 @@ def test_firmware_supplies_a_custom_kernel_and_the_self_test_says_what_it_lacks(
         subprocess.run([*command, "-fsyntax-only", "-Wall", "-Werror", f"-I{DOUBLES}"], cwd=tmp_path, check=True)
 
 
+def test_two_cpu_operators_can_read_one_result_of_the_npu_in_two_shapes(tmp_path):
+    f = Foreign()
+    x = convolution(f, f.input(1, 4, 4, 2), 4)
+    flat = f.operator("RESHAPE", [x, f.constant([16, 4])], [f.tensor(16, 4)])
+    outputs = (
+        f.operator("DEQUANTIZE", [flat], [f.tensor(16, 4, dtype="float32")]),
+        f.operator("Mystery", [x], [f.tensor(3)]),
+    )
+    f.graph.outputs = list(outputs)
+    assert write_board_files(f.bytes(), tmp_path, target="imx93").cpu_kernels == ("DEQUANTIZE", "Mystery", "RESHAPE")
+
+
 def test_what_no_board_could_run_is_refused(tmp_path):
     f = Foreign()
     f.operator("GELU", [convolution(f, f.input(1, 4, 4, 2), 2)], [f.tensor(1, 4, 4, 2)])
-    for data, message in [(f.bytes(), "no GELU"), (FILES["dynamic_range"], "dynamic-range")]:
+    for data, message in [
+        (f.bytes(), "no GELU"),
+        (FILES["dynamic_range"], "dynamic-range"),
+        (FILES["open_size"], "not fixed"),
+    ]:
         with pytest.raises(UnsupportedError, match=message):
             write_board_files(data, tmp_path, target="mcxn94x", cpu=True)
     with pytest.raises(OptionError, match="ExecuTorch runs no"):

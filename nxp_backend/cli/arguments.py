@@ -47,7 +47,7 @@ example:
   nxp-backend validate model.pt2 held-out/ --normalize imagenet --pte model.pte
   nxp-backend evaluate model.pt2 labelled/ --normalize imagenet --pte model.pte
   nxp-backend deploy model.pte -o board/
-  nxp-backend compile keras.tflite --target mcxn94x --optimize memory
+  nxp-backend compile keras.tflite --optimize memory
 
 exit codes:
   0 success   1 a check failed   2 bad option   3 bad model, data or file

@@ -1,18 +1,20 @@
 """Reads arrays without unpickling."""
 
-import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
+from typing import IO
 
 import numpy as np
+from numpy.lib import format as npy
 
 from ..errors import DataError
 
 SUFFIXES = frozenset({".npy", ".npz"})
+_NOT_PLAIN = "It is no plain array of numbers, and data files are never unpickled."
 
 
 def read(
@@ -22,16 +24,17 @@ def read(
 
     With no `names`, all that it has.
     """
-    with _as_data_errors():
+    with _as_data_errors(), path.open("rb") as file:
+        if not file.peek(2).startswith(b"PK"):
+            _checked(file)
         loaded = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(loaded, np.memmap):
             if len(names) > 1:
                 raise DataError(f"It is a .npy file, and the model takes {', '.join(names)}. Give an .npz file.")
-            yield [_numbers(loaded)]
-            with path.open("rb") as file:
-                file.seek(loaded.offset + loaded.nbytes)
-                while file.peek(1):
-                    yield [_numbers(np.lib.format.read_array(file, allow_pickle=False))]
+            yield [loaded]
+            file.seek(loaded.offset + loaded.nbytes)
+            while file.peek(1):
+                yield [npy.read_array(_checked(file))]
         else:
             with loaded:
                 start = min((member.header_offset for member in loaded.zip.infolist()), default=0)
@@ -39,13 +42,20 @@ def read(
                     raise DataError("It was saved to more than once, and only the last can be read. Save it afresh.")
                 labels = [key for key in loaded.files if key == label]
                 chosen = _chosen([key for key in loaded.files if key != label], names, keys)
-                yield [_numbers(loaded[key]) for key in (*chosen, *labels)]
+                members = dict(zip(loaded.files, loaded.zip.namelist()))
+                yield [npy.read_array(_checked(loaded.zip.open(members[key]))) for key in (*chosen, *labels)]
 
 
-def _numbers(array: np.ndarray | bytes) -> np.ndarray:
-    if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
-        raise DataError(f"It holds {getattr(array, 'dtype', 'bytes')}, not real numbers.")
-    return array
+def _checked(file: IO[bytes]) -> IO[bytes]:
+    """The file where it was, if the header there is that of an array of real numbers."""
+    start, magic = file.tell(), file.read(npy.MAGIC_LEN)
+    if not npy.MAGIC_PREFIX.startswith(magic[:-2]):
+        raise DataError(_NOT_PLAIN)
+    dtype = (npy.read_array_header_1_0 if magic[-2:] == b"\1\0" else npy.read_array_header_2_0)(file)[2]
+    if dtype.kind not in "biuf":
+        raise DataError(_NOT_PLAIN if dtype.hasobject else f"It holds {dtype}, not real numbers.")
+    file.seek(start)
+    return file
 
 
 def _chosen(found: list[str], names: Sequence[str], keys: Sequence[str] | None) -> Sequence[str]:
@@ -71,6 +81,4 @@ def _as_data_errors() -> Iterator[None]:
     except DataError:
         raise
     except (ValueError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error) as error:
-        if re.search("pickle|Python objects", str(error)):
-            raise DataError("It is no plain array of numbers, and data files are never unpickled.") from None
         raise DataError(f"It is cut short or corrupt: {error}.") from None

@@ -21,6 +21,10 @@ _SOURCES = (".h", ".cpp", "_data.c", "_self_test.c")
 def for_micro(request: Request) -> tuple[dict[str, bytes], Deployment]:
     file, name = SingleFile(request), request.name
     source, interface = file.partition.model, file.interface
+    if source.unsized:
+        raise UnsupportedError(
+            f"TFLite Micro cannot run the file, because {source.unsized}. Convert it with fixed shapes."
+        )
     board_arena = None
     if file.model:
         arena = file.model.arena_bytes

@@ -30,12 +30,14 @@ class Plan:
         return self.micro.needed
 
 
-def plan(graph: Graph, target: Target, optimize: str = "speed", budget: int | None = None) -> Plan:
+def plan(
+    graph: Graph, target: Target, optimize: str = "speed", budget: int | None = None, is_thorough: bool = False
+) -> Plan:
     """`optimize="speed"` tiles only as far as `budget`, the most bytes that TFLite Micro's arena may take, demands."""
     require_choice("optimize", optimize, "speed", "memory")
     layout = _untiled(graph, target)
     if optimize == "memory" or (budget is not None and layout.micro.needed > budget):
-        tiler = Tiler(_untiled(narrow_uniform_layers(graph, target), target), target)
+        tiler = Tiler(_untiled(narrow_uniform_layers(graph, target), target), target, is_thorough)
         layout = tiler.fastest(budget) if optimize == "speed" and budget is not None else tiler.smallest(budget)
     if budget is not None and layout.micro.needed > budget:
         raise BudgetError(_over_budget(layout, budget))

@@ -24,7 +24,6 @@ from .weights import Channels, layer_outputs, row_order
 
 # Channels that take more slices than this are gathered by a convolution.
 _MOST_SLICES = 8
-_GROUP = 4  # channels: the pipes of the smallest Neutron, and the bytes of one load in CMSIS-NN
 
 # Divides the channels that are wanted of a computed tensor among the copies of its operator.
 Grouping = Callable[[list[Channels]], list[Channels]]
@@ -318,11 +317,10 @@ def drop_unread_channels(b: Editor, layer: Node) -> Replacement:
 
 
 def _unread(layer: Node) -> set[int]:
-    """A few may stay, since kernels are fastest on whole groups of channels."""
+    """A layer that reads nothing keeps one channel."""
     weights = layer.inputs[1].values
-    unread = np.flatnonzero(~weights.reshape(-1, weights.shape[-1]).any(0)).tolist()
-    read = weights.shape[-1] - len(unread)
-    return set(unread[-read % _GROUP if read else _GROUP :])
+    is_read = weights.reshape(-1, weights.shape[-1]).any(0)
+    return set(np.flatnonzero(~is_read)[int(not is_read.any()) :].tolist())
 
 
 def _rebuilt(b: Editor, seed: Tensor, prunes: bool) -> Replacement:

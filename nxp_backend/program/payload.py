@@ -29,8 +29,8 @@ class MemoryGoal:
     optimize: str = "speed"
     sram_budget: int | None = None
     float_io: bool = True
-    # Whether Vela's estimate chooses among the rewrites for speed. It takes time, and is no fact about the file.
-    asks_vela: bool = field(default=True, compare=False)
+    # Whether Vela's estimate chooses among the rewrites, and tiling searches further. It is no fact about the file.
+    is_thorough: bool = field(default=True, compare=False)
 
     def __post_init__(self) -> None:
         require_choice("optimize", self.optimize, "speed", "memory")
@@ -39,7 +39,7 @@ class MemoryGoal:
 
     def to_text(self) -> str:
         """For a delegate's compile spec, from which the report and the board files learn it."""
-        return json.dumps({key: value for key, value in asdict(self).items() if key != "asks_vela"})
+        return json.dumps({key: value for key, value in asdict(self).items() if key != "is_thorough"})
 
     @classmethod
     def from_text(cls, text: str) -> Self:
@@ -100,8 +100,8 @@ def _ram(plans: Sequence[memory.Plan], target: Target, room: int | None) -> int:
 def _without_budget(graph: Graph, target: Target, goal: MemoryGoal) -> memory.Plan:
     # Tuning spends operators and memory on speed, so tiling starts from the graph without it.
     if goal.optimize == "memory" and not target.uses_vela:
-        return memory.plan(graph, target, "memory")
-    asks = goal.asks_vela and target.uses_vela and vendor.vela.is_installed()
+        return memory.plan(graph, target, "memory", is_thorough=goal.is_thorough)
+    asks = goal.is_thorough and target.uses_vela and vendor.vela.is_installed()
     fastest = memory.plan(passes.tune(graph, target, partial(_velas_cycles, target) if asks else None), target)
     if goal.optimize == "speed":
         return fastest

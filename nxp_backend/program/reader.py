@@ -59,10 +59,9 @@ def _on_cpu(node: Node, model: tflite.Model, target: Target | None) -> CpuOperat
         )
         return None if is_npu else left("the vendor's compiler left it there")
     if node.op is Op.CALL:
-        problem = node["operator"].refusal
-        return left(
-            f"it {problem}, and passes through as it is" if problem else "it has state, and passes through as it is"
-        )
+        if problem := node["operator"].refusal:
+            return left(f"it {problem}, and passes through as it is", Code.PASSED_THROUGH.value)
+        return left("the interpreter keeps its state", Code.STATEFUL.value)
     if not (refusal := target and target.refusal(node)):
         return None
     if not has_unquantized_values(node):

@@ -1,5 +1,6 @@
 """Makes candidates for a file's place, measures each as a report would, and takes the first that is no worse."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
@@ -147,6 +148,7 @@ class _Chooser:
         objection = self.objection(candidate)
         if not objection and differs(self.model.graph, candidate.model.graph):
             objection = "a rewritten file gave other results, which is a bug in nxp-backend"
+            warnings.warn(f"Some gains are lost: {objection}.", stacklevel=1)
         self.objections += [objection] * bool(objection)
         return not objection
 

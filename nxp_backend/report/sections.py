@@ -31,7 +31,9 @@ def headlines(report: Findings) -> Iterator[Headline]:
         others = counted(len(report.other_delegates), "other delegate")
         yield Headline("Delegation", Cell(counted(left, "CPU operator") if left else others, "warn"), partitions)
     elif report.chip:
-        yield Headline("Delegation", Cell("All on the NPU", "good"), f"{partitions}, {len(report.layers):,} operators")
+        yield Headline(
+            "Delegation", Cell("All on the NPU", "good"), f"{partitions}, {counted(len(report.layers), 'operator')}"
+        )
     ram, flash = report.ram, report.flash
     weights = f"{size(flash.weight_bytes)} of weights" if report.partitions else ""
     if report.vela_problem:
@@ -49,7 +51,7 @@ def headlines(report: Findings) -> Iterator[Headline]:
             over: Tone = "bad" if ram.budget_bytes and cpu.ram_bytes > ram.budget_bytes else ""
             note = f"of RAM and {size(cpu.file_bytes)} of flash, as one file"
             yield Headline("In TFLite Micro", Cell(size(cpu.ram_bytes), over), note)
-    if estimate := report.estimate:
+    if (estimate := report.estimate) and not report.is_all_on_cpu:
         yield Headline(
             "NPU time, estimated", Cell(duration(estimate.milliseconds)), f"{amount(estimate.cycles)} cycles"
         )

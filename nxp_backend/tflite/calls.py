@@ -12,6 +12,7 @@ from ..errors import GraphError
 from ..ir import Builder, Graph, Node, Op, Origin, Tensor
 from .operands import MAX_OPERATIONS, need, quantized, typed
 from .tables import listed
+from .vocabulary import names_of
 
 LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 VARIABLE_OPERATORS = frozenset({"VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "CALL_ONCE"})
@@ -36,6 +37,15 @@ class Kept:
     @property
     def code(self) -> Any:
         return self.source.operatorCodes[self.table.opcodeIndex]
+
+    @property
+    def is_too_new(self) -> bool:
+        """Whether it has a table of options that the schema's objects cannot hold."""
+        kinds = (
+            (self.table.builtinOptionsType, schema.BuiltinOptions),
+            (self.table.builtinOptions2Type, schema.BuiltinOptions2),
+        )
+        return any(kind not in names_of(known) for kind, known in kinds)
 
     @property
     def inputs(self) -> list[int]:

@@ -10,7 +10,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from ..errors import FileFormatError, GraphError
-from ..ir import Accessor, Arena, Graph, Node, Origin, Quantization, Shape, Tensor
+from ..ir import Accessor, Arena, Graph, Node, Op, Origin, Quantization, Shape, Tensor
 from ..ir.verify import verify_bounds, verify_node, verify_order
 from . import metadata
 from .calls import FIRST_TOKEN, LSTM, VARIABLE_OPERATORS, Kept, check_lstm
@@ -55,6 +55,7 @@ class Model:
     decoded: Sequence[Sequence[Sequence[Node]]] = field(default=(), repr=False)  # of each operator of each subgraph
     refusal: str = ""  # why the simulator cannot run it
     obstacle: str = ""  # why the graph cannot be written in the file's place
+    unsized: str = ""  # the obstacle, if it is that some tensor has no fixed size
     flaw: str = ""  # why TFLite Micro cannot run the file, though it could run the graph written anew
     has_open_batch: bool = False
 
@@ -150,7 +151,7 @@ class Reader:
         self.handles: dict[int, tuple[bytes, bytes]] = {}
         self.decoded: list[list[Node]] = []
         self.others: list[Reader] = []
-        self.token, self.refusal, self.obstacle = FIRST_TOKEN, "", ""
+        self.token, self.refusal, self.unsized = FIRST_TOKEN, "", ""
         self.resized: set[int] = set()
         self.outputs = self.listed(self.subgraph.OutputsAsNumpy())
 
@@ -253,7 +254,7 @@ class Reader:
     def kept(self, index: int, name: str, inputs: list[int], outputs: list[int], refusal: str) -> Kept:
         for output in outputs:
             if not self.has_known_size(output, name, inputs):
-                self.obstacle = self.obstacle or f"the size of what operator {index} ({name}) gives is not fixed"
+                self.unsized = self.unsized or f"the size of what operator {index} ({name}) gives is not fixed"
         tables = self.source.tables
         tensors = {each: self.tensor(each) for each in inputs + outputs}
         kept = Kept(tables, tables.subgraphs[self.number], tables.subgraphs[self.number].operators[index], tensors)
@@ -314,6 +315,12 @@ class Reader:
         odd_ports = len(set(graph.inputs)) < len(graph.inputs) or any(t.is_constant for t in ports) or not graph.outputs
         unusable = "it has no outputs, or an input or output that is listed twice, empty or a constant" * odd_ports
         offline, strided = self.plans()
+        names = (
+            t.name
+            for i, t in zip(self.listed(self.subgraph.InputsAsNumpy()), graph.inputs)
+            if -1 in self.signatures[i][1:]
+        )
+        unsized = next((f"the size of its input {name!r} is not fixed" for name in names), self.unsized)
         return Model(
             graph,
             offline,
@@ -321,21 +328,24 @@ class Reader:
             is_compiled=any(f"custom {name!r}" in source.names for name in (VELA_OPERATOR, NEUTRON_OPERATOR)),
             decoded=[reader.decoded for reader in (self, *self.others)],
             refusal=self.refusal or unusable,
-            obstacle=unusable or self.what_prevents_rewriting(),
+            obstacle=unusable or unsized or self.what_prevents_rewriting(),
+            unsized=unsized,
             flaw="the shapes that it states are not those that its operators give" if self.resized else source.flaw,
             has_open_batch=any(-1 in signature for signature in self.signatures.values()),
         )
 
     def what_prevents_rewriting(self) -> str:
         graph = self.graph
-        for index in self.listed(self.subgraph.InputsAsNumpy()):
-            if -1 in self.signatures[index][1:]:
-                return f"the size of its input {self.tensors[index].name!r} is not fixed"
         if len(set(graph.outputs) & graph.producer.keys()) < len(graph.outputs):
             return "one of its outputs is also an input, or another output"
         if numbering := next((name for name in _NUMBERING if name in self.source.entries), ""):
             return f"its metadata {numbering} holds for these very operators"
-        return self.obstacle
+        if self.source.root.ExternalBuffersLength():
+            return "some of its weights are in other files"
+        calls = (node for reader in (self, *self.others) for node in reader.graph.nodes if node.op is Op.CALL)
+        return next(
+            (f"the options of {n.name} are newer than our schema" for n in calls if n["operator"].is_too_new), ""
+        )
 
     def plans(self) -> tuple[Arena | None, Arena | None]:
         used = {tensor for tensor in self.graph.tensors if tensor.size and not tensor.is_constant}

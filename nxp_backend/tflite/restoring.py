@@ -13,7 +13,7 @@ from ..errors import FileFormatError
 from ..ir import Graph, Node, Op, Tensor
 from ..ir.ops import operators
 from . import metadata
-from .tables import listed, packed, unpack
+from .tables import as_format_errors, listed, packed, unpack
 
 STAND_IN = b"NxpCall"
 _PLANS = (metadata.OFFLINE.encode(), metadata.STRIDED.encode())
@@ -25,27 +25,28 @@ def restored(data: bytes, graph: Graph) -> bytes:
     calls = [node for node in graph.nodes if node.op is Op.CALL]
     if not calls:
         return data
-    graft = _Graft(unpack(data), calls[0]["operator"].source)
-    graft.replace_stand_ins(graph)
-    graft.add_subgraphs()
-    return packed(graft.model)
+    with as_format_errors():
+        graft = _Graft(unpack(data), calls[0]["operator"].source)
+        graft.replace_stand_ins(graph)
+        graft.add_subgraphs()
+        return packed(graft.model)
 
 
 def in_place_of(original: bytes, data: bytes) -> bytes:
     """`data`, with the ports, subgraphs, signatures, metadata and associated files of its original."""
-    graft = _Graft(unpack(data), unpack(original))
-    graft.add_subgraphs()
-    graft.add_description()
-    return _with_archive(packed(graft.model), original)
+    with as_format_errors():
+        graft = _Graft(unpack(data), unpack(original))
+        graft.add_subgraphs()
+        graft.add_description()
+        return _with_archive(packed(graft.model), original)
 
 
 def _with_archive(data: bytes, original: bytes) -> bytes:
     """TensorFlow's metadata tools append labels as a zip, whose offsets count from the file's start."""
-    try:
-        archive = zipfile.ZipFile(io.BytesIO(original))
-    except zipfile.BadZipFile:
+    if not zipfile.is_zipfile(io.BytesIO(original)):
         return data
     try:
+        archive = zipfile.ZipFile(io.BytesIO(original))
         if sum(member.file_size for member in archive.infolist()) > _MAX_ARCHIVE_BYTES:
             raise zipfile.BadZipFile("they are too large")
         with zipfile.ZipFile(file := io.BytesIO(data), "a") as appended:
@@ -67,7 +68,7 @@ class _Graft:
 
     def __init__(self, model: Any, source: Any) -> None:
         self.model, self.source, self.main, self.old = model, source, model.subgraphs[0], source.subgraphs[0]
-        self._buffers: dict[bytes, int] = {}
+        self._buffers = {b"": 0}  # The schema keeps buffer 0 empty.
         self._statics: dict[int, int] = {}
         self._plan = next((entry for entry in model.metadata or () if entry.name == _PLANS[0]), None)
         self._offsets = metadata.unpack(bytes(model.buffers[self._plan.buffer].data))[3:] if self._plan else []

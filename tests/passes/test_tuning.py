@@ -96,7 +96,7 @@ def test_an_estimate_keeps_only_the_rules_that_lower_it(slow):
 def test_vela_turns_down_bands_that_it_could_have_kept_in_its_fast_memory():
     b, x = start((1, 128, 128, 2))
     graph, target = b.finish(b.conv(b.conv(b.conv(x, 16, centred(3)), None, centred(3, 2)), 16)), get_target("imx93")
-    plans = [plan_partitions([graph], target, MemoryGoal(asks_vela=asks))[0] for asks in (False, True)]
+    plans = [plan_partitions([graph], target, MemoryGoal(is_thorough=asks))[0] for asks in (False, True)]
     by_rule, chosen = compile_for_npu([*map(write_payload, plans)], target)
     assert chosen.cycles * 2 < by_rule.cycles
 

@@ -22,6 +22,9 @@ from .stage import Cost, Stage
 _KEEP = (math.inf, 3, 1)  # the halo heights from which rows are kept rather than computed again
 _SHRINK = (1, 2, 3, 5)  # how many times smaller than a stage's widest layer the channel groups aim to be
 _LONGEST = 16  # segments in a stage
+_FEW_NODES = (
+    64  # A thorough search then lets a stage end anywhere. That saves up to 3% of the arena, in twice the time.
+)
 _PATIENCE = 3  # how many longer stages are tried after the last one that helped
 
 
@@ -46,9 +49,9 @@ class Tiling:
 
 
 class Search:
-    def __init__(self, graph: Graph, target: Target, live: Sequence[int]) -> None:
+    def __init__(self, graph: Graph, target: Target, live: Sequence[int], is_thorough: bool = False) -> None:
         """`live` has the bytes in use during each node when nothing is tiled."""
-        self.graph, self.target, self.live = graph, target, live
+        self.graph, self.target, self.live, self._is_thorough = graph, target, live, is_thorough
         self.lifetimes = lifetimes(graph)
         self.lifetimes |= {t: self.lifetimes[t]._replace(last=len(graph.nodes)) for t in graph.outputs}
         spans = (Block(first + 1, last, 0, aligned(t.nbytes)) for t, (first, last) in self.lifetimes.items())
@@ -120,6 +123,8 @@ class Search:
     def _find_joints(self) -> list[int]:
         """Where a stage may begin or end: where little is live, and at either end of what can be tiled."""
         nodes, between = self.graph.nodes, self.between
+        if self._is_thorough and len(nodes) <= _FEW_NODES:
+            return list(range(len(nodes) + 1))
         axes = [maps[0].axis if (maps := self._maps(node)) else None for node in nodes]
         joints = {0, len(nodes)}
         for at in range(1, len(nodes)):

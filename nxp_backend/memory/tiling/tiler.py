@@ -29,9 +29,9 @@ def file_bytes(graph: Graph) -> int:
 
 
 class Tiler:
-    def __init__(self, untiled: Layout, target: Target) -> None:
+    def __init__(self, untiled: Layout, target: Target, is_thorough: bool = False) -> None:
         self._untiled, self._target = untiled, target
-        self._search = Search(untiled.graph, target, untiled.live)
+        self._search = Search(untiled.graph, target, untiled.live, is_thorough)
         self._work = max(sum(map(multiply_adds, untiled.graph.nodes)), 1)
         self._tail = tail_bytes(untiled.graph)
         self._file = file_bytes(untiled.graph)

@@ -50,7 +50,7 @@ def with_neutron_graphs(data, fetch):
 
     def activations(operators, side):
         listed = (tensor for operator in operators for tensor in getattr(operator, side))
-        return [tensor for tensor in listed if tensor >= 0 and not graph.tensors[tensor].buffer]
+        return [tensor for tensor in listed if tensor >= 0 and model.buffers[graph.tensors[tensor].buffer].data is None]
 
     def is_taken(operator):
         tensors = activations([operator], "inputs") + activations([operator], "outputs")
