@@ -8,6 +8,9 @@ moves:     COUNT of each operator, between slices, reshapes, transposes, pads an
 graphs:    COUNT random graphs of many operators
 cases:     the first COUNT of PyTorch's operator cases
 models:    COUNT random PyTorch models
+
+A PyTorch model gives its partitions and, if it has CPU operators, the one TFLite file that holds all of it. One payload
+in four is compiled for size. A faulty one is shrunk and printed.
 """
 
 import gc
@@ -15,59 +18,66 @@ import os
 import random
 import sys
 import warnings
+import zlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import chdir, suppress
 from itertools import islice
+from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
+from ethosu.vela.vela import main as run_vela
 
 import nxp_backend
-from nxp_backend import DataError, FileFormatError, Simulator, ToolError, passes
+from nxp_backend import DataError, FileFormatError, Simulator, ToolError, UnsupportedError, passes
 from nxp_backend.ir import Builder, Graph, Node, Op, Quantization, Tensor
 from nxp_backend.ir.ops import ELEMENTWISE
-from nxp_backend.tflite import read, write
+from nxp_backend.tflite import write
 from nxp_backend.vendor import vela
-from nxp_backend.vendor.agreement import STEPS, Arrays, Shipped
-from nxp_backend.vendor.model import VendorModel
+from nxp_backend.vendor.agreement import STEPS, Shipped
 
 from .among_moves import among_moves
 from .random_graphs import random_graph
 from .single_operators import CASES, random_array
-from .vela import TARGET, accepted_cases, shipped_file
+from .vela import TARGET, accepted_cases
 
 FAULTS = (ToolError, FileFormatError, RuntimeError)  # The last is Vela's own, in this process.
 Named = Iterator[tuple[str, Graph]]
 
 
-class _InThisProcess(Shipped):
-    """Spares the start of a process for each run of Vela, and the search for the first wrong layer."""
-
-    def __init__(self, graph: Graph) -> None:
-        model = VendorModel("Vela", vela.OPERATOR, shipped_file(graph), read(write(graph)))
-        if model.cpu_operators and any(node.op is not Op.RESHAPE for node in graph.nodes):
-            model.only_operator()
-        super().__init__(model, TARGET)
-
-    def _compiled(self, graph: Graph) -> Shipped:
-        return _InThisProcess(graph)
-
-    def _first_wrong(self, arrays: Arrays) -> Node:
-        return self._graph.nodes[-1]
+def _run_here(tool: str, arguments: Sequence[str], folder: Path, result: Path) -> bytes:
+    """Starting a process for Vela would take most of the time."""
+    with chdir(folder):
+        run_vela(arguments[2:])
+    return result.read_bytes()
 
 
-def steps(graph: Graph) -> int:
-    """The most by which an output differs from the payload's. Raises one of `FAULTS` if deploying would fail."""
-    payload, shipped, rng = write(graph), _InThisProcess(graph), np.random.default_rng(0)
-    exact, differences = Simulator(payload), [0]
+@patch.object(vela, "run_python", _run_here)
+def steps(graph: Graph, frugal: bool = False) -> int:
+    """The most by which an output differs from the payload's, or 1 for floats. Raises `FAULTS` if deploying would."""
+    payload, rng = write(graph), np.random.default_rng(0)
+    model = vela.run(payload, TARGET, frugal)
+    is_partition = all(x.quantization for x in graph.inputs) and not any(map(TARGET.refusal, graph.nodes))
+    if is_partition and any(node.op is not Op.RESHAPE for node in graph.nodes):
+        model.only_operator()
+    shipped, exact, differences = Shipped(model, TARGET), Simulator(payload), [0]
     for divisor in (1, 4):
-        arrays = [
-            random_array(rng, x) // divisor if x.quantization else np.zeros(x.shape, x.dtype) for x in graph.inputs
-        ]
-        differences += [np.abs(a.astype(int) - b).max() for a, b in zip(shipped.run(*arrays), exact.run(*arrays))]
+        arrays = [random_array(rng, x) // divisor if x.quantization else _plain(rng, x) for x in graph.inputs]
+        for a, b in zip(shipped.run(*arrays), exact.run(*arrays)):
+            is_float = a.dtype.kind == "f"
+            differences.append(
+                not np.array_equal(a, b, equal_nan=True) if is_float else np.abs(a.astype(int) - b).max()
+            )
     return int(max(differences))
 
 
-def shrunk(graph: Graph) -> Graph:
+def _plain(rng: np.random.Generator, x: Tensor) -> np.ndarray:
+    """Integers may be indices, and zero is always in range."""
+    return rng.normal(size=x.shape).astype(x.dtype) if x.dtype.kind == "f" else np.zeros(x.shape, x.dtype)
+
+
+def shrunk(graph: Graph, frugal: bool = False) -> Graph:
     """A faulty graph, without all the nodes that the fault can do without."""
 
     def without(gone: Collection[Node]) -> Graph:
@@ -78,7 +88,7 @@ def shrunk(graph: Graph) -> Graph:
 
     def is_faulty(smaller: Graph) -> bool:
         try:
-            return bool(smaller.nodes) and steps(smaller) < 0
+            return bool(smaller.nodes) and steps(smaller, frugal) < 0
         except (DataError, *FAULTS) as error:
             return not isinstance(error, DataError)
 
@@ -123,8 +133,13 @@ def graphs(count: int, first: int) -> Named:
 
 
 def _partitions(name: str, model: object, data: list, **options: str) -> Named:
+    from nxp_backend.whole import whole_method
+
     compiled = nxp_backend.compile(model, data, TARGET.name, effort="fast", min_sqnr_db=None, **options)
-    return ((name, partition.plan.graph) for partition in compiled.partitions)
+    yield from ((name, partition.plan.graph) for partition in compiled.partitions)
+    if compiled.partitions and compiled.lowered.cpu_operators:
+        with suppress(UnsupportedError):  # Not every CPU operator has a TFLite form.
+            yield f"whole {name}", whole_method(compiled.program).partitions[0].model.graph
 
 
 def cases(count: int, first: int) -> Named:
@@ -151,14 +166,15 @@ def main(kind: str, count: str, first: str = "0") -> bool:
     outcomes, worst = Counter[str](), Counter[str]()
     source = {each.__name__: each for each in (operators, roundings, moves, graphs, cases, models)}[kind]
     for name, graph in source(int(count), int(first)):
+        frugal = zlib.crc32(name.encode()) % 4 == 0
         try:
-            worst |= Counter({name.partition(",")[0]: (found := steps(graph))})
+            worst |= Counter({name.partition(",")[0]: (found := steps(graph, frugal))})
             outcomes["as documented" if found else "exact"] += 1
         except DataError:
             outcomes["stopped on its data"] += 1
         except FAULTS as error:
             outcomes["FAULT"] += 1
-            print(f"{name}: {error}\n{shrunk(graph)}\n", file=log)
+            print(f"{name}: {error}\n{shrunk(graph, frugal)}\n", file=log)
     print(dict(outcomes), "; most steps:", dict(worst), file=log)
     return "FAULT" in outcomes
 
