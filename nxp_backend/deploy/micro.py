@@ -7,7 +7,7 @@ from ..ir import Op
 from ..memory import BOARD, micro_arena
 from ..memory.micro import HOST
 from ..targets import micro_refusal
-from ..tflite.tables import unpack
+from ..tflite.tables import tables_of
 from ..vendor.arena import file_arena
 from .deployment import Deployment, Request
 from .golden import golden_values
@@ -29,7 +29,7 @@ def for_micro(request: Request) -> tuple[dict[str, bytes], Deployment]:
     if file.model:
         arena = file.model.arena_bytes
     elif interface.is_tflite:
-        arena = file_arena(source, unpack(file.data)).needed
+        arena = file_arena(source, tables_of(file.data)).needed
     elif source.offline:
         arena, board_arena = (micro_arena(source.graph, source.offline, build).needed for build in (HOST, BOARD))
     else:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..errors import ToolError
-from ..tflite.tables import unpack
+from ..tflite.tables import tables_of
 from ..vendor import compile_for_npu
 from ..vendor.model import operators_of
 from ..whole import whole_method
@@ -23,7 +23,11 @@ class SingleFile:
         self.places = {"input": [*range(len(partition.inputs))], "output": [*range(len(partition.outputs))]}
         self.run: Runner | None = None  # Gives the results of `data` itself, where its NPU can be simulated.
         if request.cpu:
-            self.model, self.data, self.cpu_operators = None, partition.payload, operators_of(unpack(partition.payload))
+            self.model, self.data, self.cpu_operators = (
+                None,
+                partition.payload,
+                operators_of(tables_of(partition.payload)),
+            )
             return
         (model,) = compile_for_npu([partition.payload], target, program.goal.room(target))
         if len(model.cpu_operators) == len(model.operators):

@@ -15,7 +15,7 @@ from ..program.payload import MemoryGoal, plan_partitions
 from ..report import Report
 from ..report.facts import Figures, Rewriting
 from ..targets import Target
-from ..tflite.tables import unpack
+from ..tflite.tables import tables_of
 from ..vendor.arena import file_arena
 from .equivalence import differs
 
@@ -48,7 +48,7 @@ class _Candidate:
     @cached_property
     def used_bytes(self) -> int:
         """Of TFLite Micro's arena once it has started, with everything on the CPU."""
-        arena = file_arena(self.model, unpack(self.data))
+        arena = file_arena(self.model, tables_of(self.data))
         return arena.head + arena.tail
 
     @property

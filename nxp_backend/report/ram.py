@@ -6,7 +6,7 @@ from .. import memory, vendor
 from ..errors import NxpError
 from ..program import Partition, Program
 from ..program.prefetch import prefetch_bytes
-from ..tflite.tables import unpack
+from ..tflite.tables import tables_of
 from ..vendor import VendorModel
 from ..vendor.arena import file_arena
 from .facts import Ram
@@ -29,7 +29,7 @@ def micro_arena(partition: Partition, program: Program) -> memory.MicroArena | N
     """On the CPU, or for a `.tflite` that is compiled already, on its NPU."""
     model = partition.model
     if program.is_tflite:
-        return file_arena(model, unpack(partition.payload))
+        return file_arena(model, tables_of(partition.payload))
     if partition.plan or model.is_compiled or not model.offline:
         return partition.plan.micro if partition.plan else None
     return memory.micro_arena(model.graph, model.offline)

@@ -17,7 +17,7 @@ from .calls import FIRST_TOKEN, LSTM, VARIABLE_OPERATORS, Kept, check_lstm
 from .folding import folded
 from .operands import check_operands, check_size, need
 from .operators import Operator, decode, is_known
-from .tables import as_format_errors, root_of, unpack
+from .tables import as_format_errors, root_of, tables_of
 from .vocabulary import NEUTRON_OPERATOR, SCHEMA_VERSION, TENSOR_TYPES, VELA_OPERATOR, names_of, storage_of
 
 MAX_OPERATORS = 100_000
@@ -121,7 +121,7 @@ class Source:
 
     @cached_property
     def tables(self) -> Any:
-        return unpack(self.data)
+        return tables_of(self.data)
 
     def buffer(self, index: int) -> np.ndarray:
         buffer = self.root.Buffers(_below(index, self.root.BuffersLength(), "buffer"))

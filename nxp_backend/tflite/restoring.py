@@ -13,7 +13,7 @@ from ..errors import FileFormatError
 from ..ir import Graph, Node, Op, Tensor
 from ..ir.ops import operators
 from . import metadata
-from .tables import as_format_errors, listed, packed, unpack
+from .tables import as_format_errors, listed, packed, tables_of, unpack
 
 STAND_IN = b"NxpCall"
 _PLANS = (metadata.OFFLINE.encode(), metadata.STRIDED.encode())
@@ -35,7 +35,7 @@ def restored(data: bytes, graph: Graph) -> bytes:
 def in_place_of(original: bytes, data: bytes) -> bytes:
     """`data`, with the ports, subgraphs, signatures, metadata and associated files of its original."""
     with as_format_errors():
-        graft = _Graft(unpack(data), unpack(original))
+        graft = _Graft(unpack(data), tables_of(original))
         graft.add_subgraphs()
         graft.add_description()
         return _with_archive(packed(graft.model), original)

@@ -4,6 +4,7 @@ import struct
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import flatbuffers
@@ -48,6 +49,12 @@ def unpack(data: bytes) -> Any:
                 )
                 each.largeCustomOptionsOffset = each.largeCustomOptionsSize = 0
         return model
+
+
+@lru_cache(4)  # Compiling asks about one file several times.
+def tables_of(data: bytes) -> Any:
+    """As `unpack`, for a caller that changes nothing."""
+    return unpack(data)
 
 
 def listed(indices: Any) -> list[int]:
