@@ -50,6 +50,12 @@ def require_close(name: str, model: nn.Module, inputs: Sequence[Tensor], results
 def outcome(name: str, model: nn.Module, inputs: tuple[Tensor, ...], target: str, saved: bool) -> tuple[str, str]:
     """Whole, part or cpu, with the reason for the first operator that is left."""
     compiled = nxp_backend.compile(model, [inputs], target, effort="fast")
+    try:
+        require_close(name, model, inputs, compiled.run(*copy.deepcopy(inputs)))
+    except AssertionError as error:
+        # The default goal is lower than this benchmark's. Given that, `compile` must reach it.
+        print(f"{name} is {error} by default, so it is compiled with min_sqnr_db={LEAST_DECIBELS}", flush=True)
+        compiled = nxp_backend.compile(model, [inputs], target, effort="fast", min_sqnr_db=LEAST_DECIBELS)
     compiled.validate([inputs])
     results = compiled.run(*copy.deepcopy(inputs))
     require_close(name, model, inputs, results)

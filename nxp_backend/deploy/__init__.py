@@ -84,6 +84,10 @@ def _program(source: str | os.PathLike[str] | bytes | _Compiled, target: Target 
         return program
     if not program.target:
         raise OptionError("A .tflite does not say which chip it is for. Give the option target.")
+    if any(port.is_constant for port in (*models[0].graph.inputs, *models[0].graph.outputs)):
+        raise UnsupportedError(
+            "An input or output of the file is a string, empty or a constant, which has no board files."
+        )
     data = fit_for_boards(program.file.data, models[0], program.target)
     return (
         program if data is program.file.data else replace(read_program(data, target=program.target), goal=program.goal)

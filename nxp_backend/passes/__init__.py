@@ -78,6 +78,11 @@ def optimize_imported(graph: Graph, target: Target) -> Graph:
     return optimize(apply([Stage([imported.lower_gather], [channels.drop_unread_channels])], graph, target), target)
 
 
+def lower_imported(graph: Graph, target: Target) -> Graph:
+    """Only what `optimize_imported` does for the operators that the target lacks. It leaves the layers as they are."""
+    return safe_forms(apply([*_RESPELL, Stage([imported.lower_gather]), _LEGALIZE], graph, target), target)
+
+
 def tune(graph: Graph, target: Target, estimate: Callable[[Graph], float] | None = None) -> Graph:
     """Spends operators and multiply-adds to save NPU time. For an optimized graph that will not be tiled.
 

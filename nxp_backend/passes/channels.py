@@ -18,7 +18,7 @@ import numpy as np
 from ..errors import UnsupportedError
 from ..ir import Node, Op, Quantization, Tensor, Window
 from ..ir.ops import BINARY, DENSE, has_unquantized_values, keeps_channels_apart
-from .cost import cost
+from .cost import CHANNELS_AT_ONCE, cost
 from .editor import Editor, Replacement, rewrite
 from .weights import Channels, layer_outputs, row_order
 
@@ -194,7 +194,7 @@ class _Rebuild:
         step = self.region.steps.get(node)
         if not step:
             x, order = node.inputs[0], self.region.cheapest_order(node.inputs[0])
-            unread = _unread(node) if self._prunes and x in self.region.tensors else set()
+            unread = _unread(self.b, node) if self._prunes and x in self.region.tensors else set()
             return [(x, tuple(channel for channel in order if channel not in unread))]
         if step.joins:
             return _runs(step.sources, group)
@@ -313,14 +313,15 @@ def fold_channel_moves(b: Editor, node: Node) -> Replacement:
 @rewrite(*DENSE)
 def drop_unread_channels(b: Editor, layer: Node) -> Replacement:
     """Before: layers -> a layer with only zeros for some of their channels.  After: all without those channels."""
-    return _rebuilt(b, layer.inputs[0], prunes=True) if _unread(layer) else None
+    return _rebuilt(b, layer.inputs[0], prunes=True) if _unread(b, layer) else None
 
 
-def _unread(layer: Node) -> set[int]:
-    """A layer that reads nothing keeps one channel."""
-    weights = layer.inputs[1].values
-    is_read = weights.reshape(-1, weights.shape[-1]).any(0)
-    return set(np.flatnonzero(~is_read)[int(not is_read.any()) :].tolist())
+def _unread(b: Editor, layer: Node) -> set[int]:
+    """A layer that reads nothing keeps some. So does one for Vela, which is slower on a part of a group."""
+    weights, group = layer.inputs[1].values, CHANNELS_AT_ONCE if b.target.uses_vela else 1
+    unread = np.flatnonzero(~weights.reshape(-1, weights.shape[-1]).any(0)).tolist()
+    read = weights.shape[-1] - len(unread)
+    return set(unread[-read % group if read else group :])
 
 
 def _rebuilt(b: Editor, seed: Tensor, prunes: bool) -> Replacement:

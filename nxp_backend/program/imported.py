@@ -13,7 +13,7 @@ def write_in_place_of(original: bytes, plan: memory.Plan, with_plans: bool = Tru
 def fit_for_boards(data: bytes, model: tflite.Model, target: Target) -> bytes:
     """The file itself, unless TFLite Micro or a board's kernels would get it wrong."""
     unsafe = next(filter(None, map(unsafe_form, model.graph.nodes)), None)
-    if not (unsafe or model.flaw):
+    if not (unsafe or model.flaw) or model.unsized:  # Only LiteRT takes a file of no fixed size.
         return data
     if model.obstacle:
         problem = unsafe or f"TFLite Micro cannot run the file, since {model.flaw}"

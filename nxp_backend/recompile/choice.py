@@ -91,7 +91,7 @@ class _Chooser:
         ram = self.baseline.report.ram
         return (
             f"The model takes {ram.total_bytes:,} bytes of SRAM on {self.target.name}, and only {ram.budget_bytes:,} "
-            f"are available. It cannot be made to fit, because {obstacle or next(iter(self.objections))}."
+            f"are available. It cannot be made to fit, because {obstacle or next(iter(self.objections), _NO_GAIN)}."
         )
 
     def notes(self) -> Iterator[str]:
@@ -133,6 +133,7 @@ class _Chooser:
         if goal.optimize == "memory":
             yield lambda: self.planned(self.optimized, replace(goal, optimize="speed"))
         yield lambda: memory.plan(self.optimized, target)
+        yield lambda: memory.plan(passes.lower_imported(self.model.graph, target), target)
         yield lambda: memory.plan(self.model.graph, target)
 
     def planned(self, graph: Graph, goal: MemoryGoal) -> memory.Plan:
@@ -160,9 +161,12 @@ class _Chooser:
             return ""
         # Any band costs copies in a cycle model. Asking for memory allows that, if the arena shrinks by more.
         allowed = old.arena_bytes / new.arena_bytes if model and self.goal.optimize == "memory" else 1
-        for then, now in ((old.arena_bytes, new.arena_bytes), (self.baseline.used_bytes, candidate.used_bytes)):
-            if now > then:
-                return f"rewritten, it would take {now - then:,} more bytes of arena"
+        growth = new.arena_bytes - old.arena_bytes
+        # Vela's arena is the one that ships. The CPU's gives way to taking operators off the CPU.
+        if not (self.target.uses_vela and new.cpu_operators < old.cpu_operators):
+            growth = max(growth, candidate.used_bytes - self.baseline.used_bytes)
+        if growth > 0:
+            return f"rewritten, it would take {growth:,} more bytes of arena"
         if (new.cycles or 0) > (old.cycles or 0) * allowed:
             return f"rewritten, its estimated cycles would grow from {old.cycles or 0:,} to {new.cycles:,}"
         if new.cpu_operators > old.cpu_operators:

@@ -36,6 +36,7 @@ _NUMBERING = ("model_control_dependencies", "COMPRESSION_METADATA")
 _SIZED_BY_VALUES = ("WHERE", "UNIQUE", "NON_MAX_SUPPRESSION", "RANGE", "TILE", "SLICE", "STRIDED_SLICE", "custom")
 _SHAPE_PRESERVING = """CEIL ELU GELU L2_NORMALIZATION LOCAL_RESPONSE_NORMALIZATION LOG_SOFTMAX NEG RELU_0_TO_1
     RELU_N1_TO_1 REVERSE_V2 SIGN SQUARE ZEROS_LIKE"""
+_NOT_ON_SHAPES = ("GATHER", "REDUCE_PROD")  # TFLite Micro has neither for int32.
 _VARIABLE = "a variable tensor"
 
 _DTYPES = {code: dtype for dtype, code in TENSOR_TYPES.items()}
@@ -204,10 +205,8 @@ class Reader:
         """Without `origin`, the name of its output stands for that."""
         table = self.subgraph.Operators(index)
         name = self.source.names[_below(table.OpcodeIndex(), len(self.source.names), "operator code")]
-        inputs, outputs = (
-            [i for i in self.listed(table.InputsAsNumpy()) if i != -1],
-            self.listed(table.OutputsAsNumpy()),
-        )
+        inputs = [each for each in self.listed(table.InputsAsNumpy()) if each != -1]
+        outputs = self.listed(table.OutputsAsNumpy())
         origin = origin or Origin(self.tensor(outputs[0]).name.partition(";")[0] if outputs else "")
         try:
             return self.nodes(name, table, inputs, outputs, origin)
@@ -229,6 +228,8 @@ class Reader:
             raise GraphError(f"has {why}" if is_known(name) else "is not supported")
         on_shapes = name == "SHAPE" or (all(t.is_constant for t in given) and self.shapes.intersection(given))
         if on_shapes and given and not set(outputs) & set(self.outputs) and (values := folded(replace(o, nodes=[]))):
+            if name in _NOT_ON_SHAPES:
+                self.source.flaw = f"it works out shapes with {name}"
             self.shapes.update(values)
             self.tensors |= zip(outputs, values)
             return []
@@ -279,9 +280,8 @@ class Reader:
             return replace(kept, setup=setup.graph)
         if name == "VAR_HANDLE":
             need(isinstance(options, schema.VarHandleOptionsT) and not operands, "the name of a variable")
-            self.handles |= dict.fromkeys(
-                kept.tensors, variable := (options.container or b"", options.sharedName or b"")
-            )
+            variable = options.container or b"", options.sharedName or b""
+            self.handles |= dict.fromkeys(kept.tensors, variable)
             return replace(kept, variable=variable)
         fits = len(operands) == 2 and len(kept.results) == (name == "READ_VARIABLE") and operands[0] in self.handles
         need(fits and kept.tensors[operands[1]] not in self.exotic, "the handle of a variable, and a plain tensor")
@@ -315,11 +315,8 @@ class Reader:
         odd_ports = len(set(graph.inputs)) < len(graph.inputs) or any(t.is_constant for t in ports) or not graph.outputs
         unusable = "it has no outputs, or an input or output that is listed twice, empty or a constant" * odd_ports
         offline, strided = self.plans()
-        names = (
-            t.name
-            for i, t in zip(self.listed(self.subgraph.InputsAsNumpy()), graph.inputs)
-            if -1 in self.signatures[i][1:]
-        )
+        inputs = self.listed(self.subgraph.InputsAsNumpy())
+        names = (self.tensors[index].name for index in inputs if -1 in self.signatures[index][1:])
         unsized = next((f"the size of its input {name!r} is not fixed" for name in names), self.unsized)
         return Model(
             graph,

@@ -44,7 +44,7 @@ def test_dead_channels_go_but_not_a_constant_that_padding_would_change(padding, 
     bias[8] = -np.abs(weights[8]).sum() * 100  # Only a rare input does.
     x = layer(b, b.input((1, 6, 6, 4), Q), weights, bias, activation=Activation.RELU)
     x = layer(b, x, random.integers(1, 128, (1, 3, 3, 16)), np.zeros(16), Op.DEPTHWISE_CONV_2D, padding)
-    graph = optimized(b.finish(layer(b, x, random.integers(-50, 50, (4, 1, 1, 16)), np.zeros(4))))
+    graph = optimized(b.finish(layer(b, x, random.integers(-50, 50, (4, 1, 1, 16)), np.zeros(4))), "mcxn94x")
     assert [node.output.shape[3] for node in graph.nodes] == [left, left, 4]
 
 
