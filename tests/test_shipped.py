@@ -1,5 +1,6 @@
 """What is given to Vela, and the check of what it gives back."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -112,6 +113,33 @@ def test_blocks_are_sorted_through_slices_sums_and_concatenations(is_output):
     joined = b.concatenate([b.conv(left, 8), shifted, right, total], 3)
     ops = assert_ships_right(b.finish(joined if is_output else b.conv(joined, 8)))
     assert (ops.count(Op.LEAKY_RELU), ops.count(Op.MUL)) == ((2, 2) if is_output else (6, 0))
+
+
+def images_with_sums(sums, height, width):
+    """One channel for each sum."""
+    count = height * width
+    return (sums // count + (np.arange(count)[:, None] < sums % count)).astype(np.int8).reshape(1, height, width, -1)
+
+
+@pytest.mark.parametrize(("sides", "zero_point"), [((7, 7), -128), ((25, 6), 0), ((14, 14), -37), ((128, 127), 90)])
+def test_an_average_by_columns_rounds_as_a_pooling_does_at_every_tie(sides, zero_point):
+    count, b = math.prod(sides), LayerBuilder()
+    sums = (np.arange(-128, 127)[:, None] * count + count // 2 + [-1, 0, 1]).ravel()
+    x = b.input((1, *sides, len(sums)), Quantization.of(0.0371, zero_point))
+    graph, image = (
+        b.finish(b.windowed(Op.AVERAGE_POOL_2D, x, windows=[*map(Window, sides)])),
+        images_with_sums(sums, *sides),
+    )
+    assert Op.AVERAGE_POOL_2D not in [node.op for node in prepare(graph, TARGET).graph.nodes]
+    assert_same(run_micro(write(graph), image), Simulator(shipped_file(graph)).run(image), "from Vela's output")
+
+
+def test_a_depthwise_average_goes_by_columns_too():
+    b = LayerBuilder()
+    x = b.input((1, 9, 12, 40), SCALES[1])
+    row, bias = b.weights(x, (1, 1, 12, 40), 3, Quantization.of(0.01), True)
+    mean = b.windowed(Op.DEPTHWISE_CONV_2D, x, row.take(1, [0] * 9), bias, windows=[Window(9), Window(12)])
+    assert assert_ships_right(b.finish(silu(b, mean))) == [Op.DEPTHWISE_CONV_2D] * 2 + [Op.LEAKY_RELU]
 
 
 def doubled(b, x, window=SAME):
