@@ -14,7 +14,10 @@ from .registry import cpu_decomposition, decomposition
 
 # Adding this or less to a score is taken to hide it.
 HIDING = -50.0
-_SHORT_ROW = 64
+SHORT_ROW = 64
+# Of the row's length. A flat row gives a larger product than the rest, so the gain has a limit. On DeiT-tiny and
+# ViT-tiny, with rows of 197, limits from 4 to 10 did alike, and 24 added half as much noise again.
+_GAIN_PER_ROOT = 0.35
 _MASK = Refusal(Code.UNSUITED, "it prepares a mask that depends on the inputs, and int8 has no booleans or infinities")
 
 
@@ -38,15 +41,41 @@ def masked(scores: Tensor, mask: Tensor, hides: bool = False) -> Tensor:
     return (scores - (scores.amin(-1, keepdim=True) - margin)) * visible
 
 
-def weighted(probabilities: Tensor, values: Tensor) -> Tensor:
-    """`probabilities @ values`, for rows that add up to one.
+def weighted(scores: Tensor, values: Tensor, is_masked: bool) -> Tensor:
+    """`scores.softmax(-1) @ values`. In a long row, most of the probabilities would round to zero.
 
-    In a long row most probabilities round to zero. With the values centred, what those lose goes to the values' mean.
+    So each chunk of the row has a softmax of its own, and the chunks' shares are worked out apart. The row is then
+    left unnormalized, with its largest value filling the range, until after the product.
     """
-    if probabilities.shape[-1] <= _SHORT_ROW or values.dim() < 2:
-        return probabilities @ values
-    mean = values.mean(-2, keepdim=True)
-    return probabilities @ (values - mean) + mean
+    length = scores.shape[-1]
+    if length <= SHORT_ROW or values.dim() < 2:
+        return scores.softmax(-1) @ values
+    size = _chunk_size(length)
+    parts = scores.split(length - length % size, -1) if length % size else [scores]
+    chunks = [part.unflatten(-1, (-1, min(size, part.shape[-1]))) for part in parts]
+    within = [chunk.softmax(-1) for chunk in chunks]
+    tops, peaks = (_joined([each.amax(-1) for each in group]) for group in (chunks, within))
+    # A chunk's sum of exponentials is its largest one, over the probability which that got.
+    logits = (tops - tops.amax(-1, keepdim=True)).clamp(min=-math.log(512 * length)) - peaks.log()
+    shares = logits.softmax(-1)
+    largest = (shares * peaks).amax(-1, keepdim=True).clamp(min=1 / (_GAIN_PER_ROOT * length**0.5))
+    gains = (shares * largest.reciprocal()).unsqueeze(-1)
+    split = gains.split(length // size, -2) if length % size else [gains]
+    weights = _joined([(each * gain).flatten(-2) for each, gain in zip(within, split)])
+    if is_masked:  # with a mean of the values, hidden ones would leak in
+        return (weights @ values) * largest
+    mean = values.mean(-2, keepdim=True)  # it stands in for the values whose weights still round to zero
+    return (weights @ (values - mean)) * largest + mean
+
+
+def _chunk_size(length: int) -> int:
+    """One that leaves nothing over, if there is one."""
+    even = -(-length // -(-length // SHORT_ROW))
+    return next((size for size in range(even, SHORT_ROW // 2, -1) if length % size == 0), even)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
 
 
 @decomposition(aten.scaled_dot_product_attention.default)
@@ -78,8 +107,8 @@ def attention(
         result = scores.masked_fill(hidden, torch.finfo().min).softmax(-1) @ value
         return result.masked_fill(hidden.all(-1, keepdim=True), 0)
     if attn_mask is None:
-        return weighted(scores.softmax(-1), value)
-    result = masked(scores, attn_mask).softmax(-1) @ value  # with a mean of the values, hidden ones would leak in
+        return weighted(scores, value, False)
+    result = weighted(masked(scores, attn_mask), value, True)
     if is_constant(attn_mask):
         return result
     with on_cpu(_MASK):

@@ -13,7 +13,7 @@ from .accuracy.fidelity import MIN_SQNR_DB, OutputFidelity, Widening, shortfalls
 from .accuracy.measurement import as_arrays
 from .compiled import CompiledModel
 from .errors import BudgetError, FidelityError
-from .frontend.normalize import normalize
+from .frontend.normalize import simplified
 from .frontend.samples import Samples
 from .fx.constants import copied
 from .fx.functional import functionalized
@@ -88,7 +88,7 @@ class Compilation:
             self.keep.require_matches(module.graph)
             return module, reference, None
         data = Subset.of(samples, module)
-        job = run_steps(normalize(module, self.target, self.keep), data, self.target, self.options)
+        job = run_steps(simplified(module, self.keep), data, self.target, self.keep, self.options)
         return emit(job.recipe), reference, job
 
     def _lower(self, quantized: GraphModule) -> Lowered:

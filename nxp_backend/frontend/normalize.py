@@ -32,6 +32,7 @@ _BEFORE = (
     booleans.choice_as_activation,
     booleans.keep_mask_boolean,
     rewrites.bound_mask,
+    rewrites.refine_long_attention,
     rewrites.fold_norm_into_layers_after,
 )
 _AFTER = (
@@ -45,7 +46,11 @@ _INTEGER_INPUT = Refusal(Code.INTEGER_INPUT, "it turns an integer input into flo
 
 def normalize(module: GraphModule, target: Target, keep: KeepOnCpu, fixed_batch: bool = True) -> GraphModule:
     """Afterwards every operator either converts, or has a note that says why it stays in float."""
-    module = functionalized(module)
+    return settled(simplified(functionalized(module), keep), target, keep, fixed_batch)
+
+
+def simplified(module: GraphModule, keep: KeepOnCpu) -> GraphModule:
+    """The first half, for a functionalized module. It leaves composite operators such as a layer norm whole."""
     require_short_recurrences(module)
     keep.require_matches(module.graph)
     module = booleans.with_constant_masks_applied(module)
@@ -55,11 +60,16 @@ def normalize(module: GraphModule, target: Target, keep: KeepOnCpu, fixed_batch:
     constants = Constants(module)
     constants.fold()
     apply(_BEFORE, constants, keep)
+    return module
+
+
+def settled(module: GraphModule, target: Target, keep: KeepOnCpu, fixed_batch: bool = True) -> GraphModule:
+    constants = Constants(module)
     _decompose(list(module.graph.nodes), target, constants, keep)
     if fixed_batch:
-        settled = set(module.graph.nodes)
+        done = set(module.graph.nodes)
         take_bytes_to_npu(module, constants, keep)
-        _decompose([node for node in module.graph.nodes if node not in settled], target, constants, keep)
+        _decompose([node for node in module.graph.nodes if node not in done], target, constants, keep)
     apply(_AFTER, constants, keep)
     booleans.merge_equal_masks(module, constants, keep)
     booleans.join_piecewise_functions(module, constants, keep)

@@ -1,21 +1,23 @@
 """Rewrites of a float graph that span several operators. Each saves an operator or a rounding."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from ..converters.attention import HIDING, masked
+from ..converters.attention import HIDING, SHORT_ROW, masked, weighted
 from ..fx.constants import Constants
 from ..fx.nodes import arguments, aten, example, family, first_input, float_reason, is_float, retarget
 from ..fx.tracing import expand, is_constant
 from ..partitioner.options import KeepOnCpu
 from .driver import rewrite, set_parameters
+from .rows import RESHAPES, commutes, has_rows
 
 _LAYERS = {aten.conv1d, aten.conv2d, aten.conv3d, aten.linear}
 _BROADCASTING = {aten.add, aten.sub, aten.mul, aten.div, aten.maximum, aten.minimum}
-_RESHAPES = {aten.reshape, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze, aten.clone, aten.contiguous}
+_RESHAPES = RESHAPES | {aten.clone, aten.contiguous}
 
 
 @rewrite(aten.expand, aten.expand_as, aten.broadcast_to)
@@ -73,6 +75,28 @@ def _goes_only_to_softmax(node: Node) -> bool:
     return example(node).dim() > 0 and all(map(reads_rows, node.users))
 
 
+@rewrite(aten.matmul, aten.bmm)
+def refine_long_attention(product: Node, constants: Constants, keep: KeepOnCpu) -> None:
+    """Before: softmax(scores) @ values, with long rows.  After: `weighted` values."""
+    softmax, values = product.args
+    assert isinstance(softmax, Node) and isinstance(values, Node)
+    shape = example(softmax).shape
+    while family(softmax) in _RESHAPES and len(softmax.users) == 1:
+        softmax = first_input(softmax)
+    if family(softmax) not in (aten.softmax, aten._softmax) or len(softmax.users) > 1 or keep.reason(softmax):
+        return
+    scores = source = first_input(softmax)
+    if shape[-1] <= SHORT_ROW or example(scores).shape[-1] != shape[-1] or not _goes_only_to_softmax(scores):
+        return
+    while family(source) in _RESHAPES:
+        source = first_input(source)
+    is_masked = family(source) is aten.mul and len(source.all_input_nodes) > 1
+    given, product.args = product.args, (scores, values)
+    expand(product, lambda x, y: weighted(x.reshape(shape), y, is_masked), constants)
+    if product.users:
+        product.args = given
+
+
 @rewrite(aten.hardsigmoid)
 def split_hardsigmoid(node: Node, constants: Constants, keep: KeepOnCpu) -> None:
     """Before: hardsigmoid(layer(x)).  After: a gain and a shift for the layer to take, and a clamp, which is free."""
@@ -89,7 +113,7 @@ def fold_into_layer_before(node: Node, constants: Constants, keep: KeepOnCpu) ->
         return
     if (isinstance(other, Node) and other not in constants) or example(layer).shape != example(node).shape:
         return
-    weight, bias = _parameters(layer, constants)
+    weight, bias = parameters_of(layer, constants)
     value = constants[other] if other in constants else torch.tensor(other)
     trailing = 0 if family(layer) is aten.linear else weight.dim() - 2
     varies = value.numel() > 1 and (value.dim() <= trailing or value.shape[-1 - trailing] != value.numel())
@@ -108,36 +132,44 @@ def fold_into_layer_before(node: Node, constants: Constants, keep: KeepOnCpu) ->
 @rewrite(aten.layer_norm, aten.rms_norm)
 def fold_norm_into_layers_after(norm: Node, constants: Constants, keep: KeepOnCpu) -> None:
     """Before: linear layers that read a layer norm.  After: the norm without weight and bias, which the layers have."""
+    affine = affine_of(norm, constants)
+    if affine and all(layers := [linear_readers(user, constants, keep) for user in norm.users]):
+        for layer in dict.fromkeys(layer for some in layers for layer in some):
+            take_affine(layer, constants, *affine)
+        norm.args, norm.kwargs = without_affine(norm), {}
+
+
+def affine_of(norm: Node, constants: Constants) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """The gain and shift of a norm over one axis, if it has any and they are constant."""
     given = arguments(norm)
-    affine = {name: given[name] for name in ("weight", "bias") if given.get(name)}
-    layers = _linear_readers(norm, constants, keep)
-    if len(given["normalized_shape"]) > 1 or not layers or not all(n in constants for n in affine.values()):
-        return
-    for layer in layers:
-        weight, bias = _parameters(layer, constants)
-        bias = bias + weight @ constants[affine["bias"]] if "bias" in affine else bias
-        weight = weight * constants[affine["weight"]] if "weight" in affine else weight
-        set_parameters(layer, constants, weight, bias)
-    norm.args, norm.kwargs = tuple((given | dict.fromkeys(affine)).values()), {}
+    shape, nodes = given["normalized_shape"], (given["weight"], given.get("bias"))
+    if len(shape) > 1 or not any(nodes) or not all(node in constants for node in nodes if node):
+        return None
+    gain, shift = (constants[node] if node else torch.full(shape, plain) for node, plain in zip(nodes, (1.0, 0.0)))
+    return gain, shift
 
 
-def _linear_readers(node: Node, constants: Constants, keep: KeepOnCpu) -> list[Node]:
-    """All the readers, if all are linear layers, seen through moves that leave the last axis as it is."""
-    layers = []
-    for user in node.users:
-        if family(user) is aten.linear and has_own_weights(user, constants, keep):
-            layers.append(user)
-        elif _keeps_rows(user) and (further := _linear_readers(user, constants, keep)):
-            layers += further
-        else:
-            return []
-    return layers
+def without_affine(norm: Node) -> tuple[Any, ...]:
+    return tuple(None if name in ("weight", "bias") else value for name, value in arguments(norm).items())
 
 
-def _keeps_rows(node: Node) -> bool:
-    if family(node) is aten.transpose:
-        return not {-1, example(node).dim() - 1}.intersection(node.args[1:])
-    return family(node) in _RESHAPES and example(node).shape[-1:] == example(first_input(node)).shape[-1:]
+def take_affine(layer: Node, constants: Constants, gain: torch.Tensor, shift: torch.Tensor) -> None:
+    weight, bias = parameters_of(layer, constants)
+    set_parameters(layer, constants, weight * gain, bias + weight @ shift)
+
+
+def linear_readers(node: Node, constants: Constants, keep: KeepOnCpu) -> list[Node]:
+    """The linear layers that the node is or leads to, if there is nothing else but what moves or averages whole rows."""
+    if family(node) is aten.linear and has_own_weights(node, constants, keep):
+        return [node]
+    if len(node.all_input_nodes) != 1 or not has_rows(first_input(node), 1):
+        return []
+    width = example(first_input(node)).shape[-1]
+    affine = partial(torch.addcmul, torch.linspace(-1, 2, width), torch.linspace(3, 1, width))
+    if not commutes(node, width, affine, affine) or example(node).shape[-1] != width:
+        return []
+    further = [linear_readers(user, constants, keep) for user in node.users]
+    return [layer for layers in further for layer in layers] if all(further) else []
 
 
 def _is_private_layer(layer: Any, constants: Constants, keep: KeepOnCpu) -> bool:
@@ -153,6 +185,6 @@ def has_own_weights(layer: Any, constants: Constants, keep: KeepOnCpu) -> bool:
     return bias is None or (bias in constants and constants[bias].shape == constants[weight].shape[:1])
 
 
-def _parameters(layer: Node, constants: Constants) -> tuple[torch.Tensor, torch.Tensor]:
+def parameters_of(layer: Node, constants: Constants) -> tuple[torch.Tensor, torch.Tensor]:
     _, weight, bias, *_ = arguments(layer).values()
     return constants[weight], constants[bias] if bias else torch.zeros(len(constants[weight]))

@@ -98,6 +98,11 @@ def on_cpu(reason: Refusal) -> Iterator[None]:
     _recorder().cpu_reason = None
 
 
+def inserted(parent: Node, function: Callable[..., Any], *args: Any) -> Node:
+    """As `derive`, but it works out the result's shape."""
+    return derive(parent, function, *args, like=stand_in(parent.graph, function(*map_arg(args, zeros_for))))
+
+
 def expand(node: Node, function: Callable[..., Any], constants: Constants) -> None:
     """Replaces the node by what `function` makes of its arguments, unless that declines."""
     with suppress(UnsupportedError):

@@ -9,8 +9,10 @@ import torch
 from torch.fx import GraphModule
 
 from ..errors import require_choice
+from ..frontend.normalize import settled
 from ..fx.constants import Constants
-from ..fx.runner import seeded
+from ..fx.runner import run_seeded, seeded
+from ..partitioner.options import KeepOnCpu
 from ..targets import Target
 from .averages import averages_to_rescale
 from .calibration import Calibration, calibrate, without_glitches
@@ -23,6 +25,8 @@ from .precision.int16 import as_noted, mixed
 from .recipe import Recipe, plain
 from .rounding import compensated
 from .scheme import plan
+from .streams.heavy_rows import shrink_rows
+from .streams.rotation import rotate_streams
 from .subsets import Subset
 from .tuning import tuned
 from .wide_norms import even_out_norms
@@ -104,13 +108,19 @@ def tune(job: Job) -> None:
     job.attempt(tuned, lambda _: _AUGMENTATION_DB * job.fit.has_copies)
 
 
+# These need whole norms, so they run before the graph is taken apart into what the target has.
+EARLY_STEPS = (rotate_streams, shrink_rows)
 STEPS = (drop_glitches, split_norms, guard, equalize, round_weights, widen, tune)
 
 
-def run_steps(module: GraphModule, data: Subset, target: Target, options: Options) -> Job:
+def run_steps(module: GraphModule, data: Subset, target: Target, keep: KeepOnCpu, options: Options) -> Job:
+    """`module` must be simplified."""
     for name in options.leave_out:
-        require_choice("A step in leave_out", name, *(step.__name__ for step in STEPS))
-    return _run(STEPS, module, data, target, options, ())
+        require_choice("A step in leave_out", name, *(step.__name__ for step in (*EARLY_STEPS, *STEPS)))
+    for step in EARLY_STEPS:
+        if step.__name__ not in options.leave_out:
+            module = run_seeded(0, step, module, data, keep)
+    return _run(STEPS, settled(module, target, keep), data, target, options, ())
 
 
 def run_again(job: Job, module: GraphModule) -> Job:
