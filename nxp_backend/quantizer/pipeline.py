@@ -16,6 +16,7 @@ from ..partitioner.options import KeepOnCpu
 from ..targets import Target
 from .averages import averages_to_rescale
 from .calibration import Calibration, calibrate, without_glitches
+from .clipping import clipped
 from .equalization.step import equalized
 from .guards import fall_back_to_float
 from .held_back import FEWEST_SAMPLES, closeness_db, split
@@ -97,6 +98,10 @@ def round_weights(job: Job) -> None:
     job.attempt(compensated, lambda _: 0)
 
 
+def clip(job: Job) -> None:
+    job.attempt(clipped, lambda _: 0)
+
+
 def widen(job: Job) -> None:
     job.recipe = as_noted(job.recipe, job.target, job.options.int8_io)
     if job.options.activations == "mixed":
@@ -110,7 +115,7 @@ def tune(job: Job) -> None:
 
 # These need whole norms, so they run before the graph is taken apart into what the target has.
 EARLY_STEPS = (rotate_streams, shrink_rows)
-STEPS = (drop_glitches, split_norms, guard, equalize, round_weights, widen, tune)
+STEPS = (drop_glitches, split_norms, guard, equalize, round_weights, clip, widen, tune)
 
 
 def run_steps(module: GraphModule, data: Subset, target: Target, keep: KeepOnCpu, options: Options) -> Job:
