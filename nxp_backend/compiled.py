@@ -20,8 +20,9 @@ from .errors import ValidationError
 from .files import write_atomically
 from .frontend.capture import signature_of
 from .frontend.inputs import as_results, conform, is_result
+from .frontend.rows import NORMS
 from .frontend.samples import Samples, fitted, peek
-from .fx.nodes import arguments, outputs
+from .fx.nodes import arguments, family, outputs
 from .fx.qdq import checked_quantize, is_dequantize, is_quantize, quantization_of
 from .fx.runner import Observer, Runner
 from .partitioner.delegate_op import Call
@@ -136,10 +137,10 @@ class CompiledModel:
         return run
 
     def comparisons(self) -> list[Comparison]:
-        return [
-            Comparison(name, quantization_of(node).scale if isinstance(node, Node) and is_dequantize(node) else None)
-            for name, node in zip(self.output_names, filter(is_result, outputs(self.lowered.quantized.graph)))
-        ]
+        made, given = (filter(is_result, outputs(each.graph)) for each in (self.lowered.quantized, self._given))
+        steps = (quantization_of(n).scale if isinstance(n, Node) and is_dequantize(n) else None for n in made)
+        are_features = (isinstance(node, Node) and family(node) in NORMS for node in given)
+        return list(map(Comparison, self.output_names, steps, are_features))
 
     def _reference(self) -> Run:
         runner = Runner(self._given)

@@ -16,7 +16,6 @@ from .frontend.capture import capture
 from .frontend.limits import require_memory
 from .frontend.preprocessing import Preprocess
 from .fx.exclusive import exclusive
-from .fx.runner import seeded
 from .partitioner.options import KeepOnCpu
 from .program.payload import MemoryGoal
 from .quantizer.gradients import start_autograd
@@ -57,8 +56,7 @@ def compile(
     module, samples = capture(model, calibration, example_inputs, preprocess)
     require_memory(module, chip, sram_budget, goal.float_io)
     compiled = Compilation(chip, keep, fixed, options, goal).best(module, samples)
-    with seeded(0):
-        compiled.lowered.require_kernels()
+    compiled.lowered.require_kernels()
     return compiled
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch.fx import GraphModule
 
 from ..fx.constants import Constants
+from ..fx.runner import seeded
 from ..program import CpuOperator
 from ..program.payload import MemoryGoal
 from ..targets import Target
@@ -32,7 +33,8 @@ class Lowered:
         if doubtful_operators(self.outline.module):
             from .program import require_kernels
 
-            require_kernels(self.outline.module, self.target)
+            with seeded(0):  # it may run the model, which must not use up the caller's random numbers
+                require_kernels(self.outline.module, self.target)
 
 
 def lower(quantized: GraphModule, target: Target, goal: MemoryGoal, keep: KeepOnCpu) -> Lowered:

@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import ValidationError
 from ..frontend.outliers import far_samples
 from .fidelity import MIN_SQNR_DB, OutputFidelity
-from .measures import FLOAT_NOISE, Figure, agreement, is_flat, sqnr
+from .measures import FLOAT_NOISE, Figure, agreement, is_flat, is_mostly_padding, padded_sqnr, sqnr
 
 _MOST_VALUES = 1 << 15  # kept of each output in each sample; the worst error is that of all its values
 _LARGEST = 1e30  # stands for an infinite error, so that sums stay numbers
@@ -25,10 +25,13 @@ Arrays = Sequence[np.ndarray]
 
 
 class Comparison:
-    """Of one output. `step` is its quantization scale. One that has none is measured in 255ths of its range."""
+    """Of one output. `step` is its quantization scale. One that has none is measured in 255ths of its range.
 
-    def __init__(self, name: str, step: float | None) -> None:
-        self._name, self._step = name, step
+    It `is_features` if a norm makes it, as in an encoder: its rows are then for another network to read.
+    """
+
+    def __init__(self, name: str, step: float | None, is_features: bool = False) -> None:
+        self._name, self._step, self._is_features = name, step, is_features
         self._indices: list[np.ndarray] = []
         self._kept: tuple[np.ndarray, ...] = ()
         self._shape: tuple[int, ...] | None = None
@@ -90,6 +93,8 @@ class Comparison:
             got = np.stack([results[numbers[row]] for row in rows])
             if not is_quantity:
                 return agreement(expected[rows], got, self._indices)
+            if self._is_features and is_mostly_padding(finite):
+                return padded_sqnr(finite, _errors(expected[rows], got), self._indices)
             return sqnr(finite, _errors(expected[rows], got), self._indices, _LIMITS.get(self._step, ()))
 
         typical, unseen = figure(self._got), figure(self._held_back)

@@ -22,6 +22,7 @@ _MOST_ALONE, _SMALLEST_PART = 64, 1 / 16
 # then only shows what the samples happened to hold, so such slices are judged together, if they are this share of
 # their axis.
 _RESTING, _SMALLEST_RESTING_PART = 1 / 16, 0.1
+_QUIET = 0.1  # of the power; the median row of Whisper's encoder has a thirtieth, on one second of speech
 
 
 class Figure(NamedTuple):
@@ -51,6 +52,23 @@ def sqnr(expected: np.ndarray, errors: np.ndarray, indices: list[np.ndarray], li
         )
     )
     return min([whole, *parts])
+
+
+def is_mostly_padding(expected: np.ndarray) -> bool:
+    """Whether most rows of a long sequence hardly vary beside the liveliest, as when a second of speech is padded."""
+    rows = _signal(expected).sum((0, -1)).ravel()
+    return len(rows) > _MOST_ALONE and bool(np.median(rows) < _QUIET * np.sort(rows)[-_largest(len(rows)) :].mean())
+
+
+def padded_sqnr(expected: np.ndarray, errors: np.ndarray, indices: list[np.ndarray]) -> Figure:
+    """For features that are mostly padding. Each row counts by how much it varies, so ignoring the input gives 0 dB.
+    The padding must still be right beside the differences between rows, which is what the next network reads.
+    """
+    signal, lone = _signal(expected), (-1, *[1] * (len(indices) - 1), expected.shape[-1])
+    weights = signal.sum((0, -1), keepdims=True)
+    lively = (_typical(_per_sample(weights * power)).item() for power in (signal, np.square(errors, dtype=np.float64)))
+    by_row = sqnr(expected.reshape(lone), errors.reshape(lone), [*(each[:1] for each in indices[:-1]), indices[-1]])
+    return min(Figure(decibels(*lively), "the rows that vary most"), by_row)
 
 
 def is_flat(expected: np.ndarray, errors: np.ndarray, min_sqnr_db: float) -> bool:

@@ -13,8 +13,9 @@ from torch.fx import GraphModule, Node
 
 from ..converters.driver import converter_of, rule_of, weights_of
 from ..frontend.outliers import far_samples, most_glitches
+from ..frontend.rows import RESHAPES
 from ..fx.constants import Constants
-from ..fx.nodes import aten, example, family, is_float, is_square
+from ..fx.nodes import aten, example, family, first_input, is_float, is_square
 from ..fx.runner import Runner
 from ..progress import track
 from .ranges import Range, constant_ranges, range_of
@@ -52,6 +53,11 @@ class Calibration:
         )
         return self.ranges | {node: _extrapolated(self.extremes[node], example(node)) for node in tensors}
 
+    def tail_index(self, tensor: Node) -> float:
+        """Hill's estimate, from the samples' largest values: 0 if they have a hard limit, and 0.3 if the tail is heavy."""
+        peaks = np.sort(self.extremes[tensor][:, 1])[-2 * math.isqrt(len(self.data)) - 1 :]
+        return float(np.log(peaks / peaks[0]).mean()) if 0 < peaks[0] <= peaks[-1] < math.inf else 0
+
     def headroom(self, tensor: Node) -> torch.Tensor:
         """As [side, 1]: what each end of the range that was seen is multiplied by."""
         ends = zip(self.likely_ranges.get(tensor, (0, 0)), self.ranges.get(tensor, (0, 0)))
@@ -78,7 +84,8 @@ def calibrate(
         if (only is None or node in only) and is_float(node) and value.numel():
             if node not in extremes:
                 extremes[node] = np.full((len(data), 2), (np.inf, -np.inf), np.float32)
-            extremes[node][position] = range_of(value)
+            source = first_input(node) if family(node) in RESHAPES else None
+            extremes[node][position] = extremes[source][position] if source in extremes else range_of(value)
         return value
 
     runner = Runner(module)

@@ -14,6 +14,7 @@ from .gradients import probe
 from .recipe import Recipe
 from .scheme import QuantizationGroup
 from .subsets import Subset
+from .work import affordable
 
 _SAMPLES = 16
 _CAUTION = 3
@@ -22,7 +23,7 @@ _LEAST_SHARE = 0.0005  # of all the noise, that a narrower range must save
 
 
 def clipped(recipe: Recipe, samples: Subset) -> Recipe:
-    return narrowed(recipe, weights_by_level(recipe, samples.spread(_SAMPLES)))
+    return narrowed(recipe, weights_by_level(recipe, samples.spread(affordable(recipe.module, _SAMPLES))))
 
 
 def narrowed(recipe, weights):
@@ -31,7 +32,9 @@ def narrowed(recipe, weights):
         encoding = recipe.encodings[group]
         levels = torch.arange(-128.0, 128, dtype=torch.float64) - encoding.zero_point
         low, high = levels[0] * _KEPT, levels[-1] * _KEPT
-        below, above = ((side.relu().square() * stored).sum(1) for side in (low[:, None] - levels, levels - high[:, None]))
+        below, above = (
+            (side.relu().square() * stored).sum(1) for side in (low[:, None] - levels, levels - high[:, None])
+        )
         losses = rounded.sum() * ((high - low[:, None]) / 255) ** 2 / 12 + _CAUTION * (below[:, None] + above)
         if group.symmetric:
             losses = losses.where(torch.eye(len(_KEPT), dtype=torch.bool), torch.inf)
@@ -53,6 +56,6 @@ def weights_by_level(recipe: Recipe, samples: Subset) -> dict[QuantizationGroup,
                 levels = (values[node] / step).add_(128.5 + encoding.zero_point).clamp_(0, 255).to(torch.uint8)
                 weight = (gradients[node] * step).square_()
                 counts = torch.bincount(levels.flatten(), weight.flatten(), 256)
-                counts[128 + encoding.zero_point] *= (values[node] != 0).float().mean() > .9
+                counts[128 + encoding.zero_point] *= (values[node] != 0).float().mean() > 0.9
                 weights[group] += counts
     return weights

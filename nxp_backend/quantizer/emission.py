@@ -1,5 +1,7 @@
 """Writes a recipe out as the graph that PT2E's `convert_pt2e` would give, without observers or another trace."""
 
+import math
+
 import torch
 from torch.fx import GraphModule, Node
 
@@ -47,6 +49,8 @@ def emit(recipe: Recipe) -> GraphModule:
     for gate in scheme.operators:
         if gate in recipe.split_gates:
             _split_gate(gate, twins[gate], recipe, constants)
+    for average in filter(recipe.convolved_averages.__contains__, scheme.operators):
+        _convolve_average(average, twins[average], recipe, constants)
     for reader, rescaling in recipe.rescalings.items():
         _rescale(twins[reader], rescaling, recipe.rescaled_encoding(rescaling), constants)
     remove_dead_nodes(module)
@@ -93,6 +97,20 @@ def _split_gate(gate: Node, twin: Node, recipe: Recipe, constants: Constants) ->
         encoding = covering(max(low, -_SIGMOID_REACH), min(high, _SIGMOID_REACH))
         encoding = _SIGMOID_INPUT if recipe.encoding(source).bits == 16 else encoding
         twin.replace_input_with(x, round_trip(_scale_channels(x, twin, 1 / gains, 0, constants), encoding))
+
+
+def _convolve_average(average: Node, twin: Node, recipe: Recipe, constants: Constants) -> None:
+    source = first_input(average)
+    channels, *kernel = example(source).shape[1:]
+    ratios = recipe.gains.get(average, torch.ones(1)) / recipe.gains.get(source, torch.ones(1))
+    weight = ratios.reshape(-1, 1, 1, 1).expand(channels, 1, *kernel) / math.prod(kernel)
+    with twin.graph.inserting_before(twin):
+        stored = constants.add(weight)
+        settings = None, [1, 1], [0, 0], [1, 1], channels
+        twin.replace_all_uses_with(
+            derive(twin, aten.conv2d.default, first_input(twin), stored, *settings, like=example(twin))
+        )
+    _store_weights(stored, nearest(weight, 0), 0, constants)
 
 
 def _rescale(reader: Node, rescaling: Rescaling, encoding: Quantization, constants: Constants) -> None:

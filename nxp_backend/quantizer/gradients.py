@@ -16,7 +16,9 @@ from ..errors import ToolError
 from ..fx.constants import attribute
 from ..fx.nodes import example, is_float
 from ..fx.runner import Observer, Runner
+from .work import affordable
 
+_POWER_WORK = 2e9
 Values = dict[Node, torch.Tensor]
 
 
@@ -122,9 +124,13 @@ def _backward(values: Values, directions: Values) -> Values:
     # Without derivatives, each tensor's own relative noise has to do.
     found = found or [torch.randn_like(value) / value.detach().norm() for value in values.values()]
     return {
-        node: torch.zeros_like(value) if gradient is None else gradient.nan_to_num(0, 0, 0)
+        node: torch.zeros_like(value) if gradient is None else _finite(gradient)
         for (node, value), gradient in zip(values.items(), found)
     }
+
+
+def _finite(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient if gradient.sum().isfinite() else gradient.nan_to_num(0, 0, 0)
 
 
 def goal_values(
@@ -148,7 +154,7 @@ def goal_values(
 
 def power_of_goals(module: GraphModule, samples: Iterable[Sequence[torch.Tensor]]) -> dict[Node, float]:
     """For one sample, and about the mean, which carries no news. Goals that are always zero are left out."""
-    results = list(map(goal_values(Runner(module), goals(module)), islice(samples, 8)))
+    results = list(map(goal_values(Runner(module), goals(module)), islice(samples, affordable(module, 8, _POWER_WORK))))
     powers = {}
     for goal in results[0]:
         joined = torch.cat([each[goal].flatten() for each in results]).nan_to_num(0, 0, 0).double()

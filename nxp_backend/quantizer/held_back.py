@@ -1,6 +1,7 @@
 """The samples that the slow steps are fitted to, and those that judge them."""
 
 import torch
+from torch.fx import GraphModule
 
 from ..errors import DataError
 from ..fx.runner import Runner, run_seeded
@@ -8,9 +9,11 @@ from ..progress import track
 from .gradients import error_power, goal_values, goals
 from .recipe import Recipe
 from .subsets import Subset
+from .work import affordable
 
 FEWEST_SAMPLES = 6
 _MOST_FITTED, _MOST_HELD_BACK = 128, 16
+_TRYING = 8e9  # work; it covers every copy for a small model
 
 
 def split(recipe: Recipe, data: Subset) -> tuple[Subset, Subset]:
@@ -26,19 +29,27 @@ def _runs_on(recipe: Recipe, samples: Subset) -> bool:
     try:
         return all(
             value.isfinite().all()
-            for sample in track(samples, "Trying augmented copies")
+            for sample in track(
+                samples.spread(affordable(recipe.module, len(samples), _TRYING)), "Trying augmented copies"
+            )
             for value in run(sample).values()
         )
     except DataError:
         return False
 
 
-def closeness_db(recipe: Recipe, samples: Subset) -> float:
-    """The mean over the goals of how small their errors are. Only its differences mean anything."""
-    wanted = goals(recipe.module)
-    exact, rounded = goal_values(Runner(recipe.module), wanted), goal_values(recipe.runner(), wanted, recipe.observe)
-    noises = torch.zeros(len(wanted), dtype=torch.float64)
-    for number, sample in enumerate(track(samples, "Checking on held-back samples")):
-        expected, got = run_seeded(number, exact, sample), run_seeded(number, rounded, sample)
-        noises += torch.tensor([error_power(expected[goal], got[goal]) for goal in wanted])
-    return -10 * float(noises.clamp(1e-30, 1e30).log10().sum()) / max(len(wanted), 1)
+class Closeness:
+    """The mean over the goals of how small their errors are, in dB. Only its differences mean anything."""
+
+    def __init__(self, module: GraphModule, samples: Subset) -> None:
+        self._goals, self._samples = goals(module), samples.spread(affordable(module, len(samples)))
+        exact = goal_values(Runner(module), self._goals)
+        self._expected = [run_seeded(number, exact, sample) for number, sample in enumerate(self._samples)]
+
+    def __call__(self, recipe: Recipe) -> float:
+        rounded = goal_values(recipe.runner(), self._goals, recipe.observe)
+        noises = torch.zeros(len(self._goals), dtype=torch.float64)
+        for number, sample in enumerate(track(self._samples, "Checking on held-back samples")):
+            got = run_seeded(number, rounded, sample)
+            noises += torch.tensor([error_power(self._expected[number][goal], got[goal]) for goal in self._goals])
+        return -10 * float(noises.clamp(1e-30, 1e30).log10().sum()) / max(len(self._goals), 1)

@@ -58,19 +58,26 @@ class Layer:
         before, after = (gains.get(node, torch.ones(self.groups)) for node in (self.source, self.node))
         return after.reshape(self.groups, -1, 1, 1) / before.reshape(self.groups, 1, -1, 1)
 
-    def patches(self, x: torch.Tensor, count: int) -> torch.Tensor:
-        """What the weights multiply at up to `count` random places, as [group, place, input and tap]."""
-        x = x.reshape(-1, *x.shape[self.axis :])
+    def windows(self, count: int) -> torch.Tensor:
+        """For `count` random places of its result, the input's place under each tap. Padding is -1."""
+        shape = example(self.source).shape
+        rows, sizes = shape[: self.axis].numel(), shape[self.axis + 1 :]
+        places = torch.arange(rows * sizes.numel()).view(rows, *sizes)
         if self.spatial:
             given, kernel = arguments(self.node), example(self.weight).shape[2:]
             windows = sliding_windows(kernel, given["stride"], given["padding"], given["dilation"])
-            x = F.pad(x, [side for w in reversed(windows) for side in (w.before, w.after)])
-            for axis, w in enumerate(windows, start=2):
-                x = x.unfold(axis, w.span, w.stride)[..., :: w.dilation]
-        x = x.movedim(1, 1 + self.spatial)
-        places = x.shape[: 1 + self.spatial]
-        chosen = x[torch.unravel_index(torch.randperm(places.numel())[:count], places)]
-        return chosen.reshape(len(chosen), self.groups, -1).transpose(0, 1)
+            places = F.pad(places, [side for w in reversed(windows) for side in (w.before, w.after)], value=-1)
+            for axis, w in enumerate(windows, start=1):
+                places = places.unfold(axis, w.span, w.stride)[..., :: w.dilation]
+        results = places.shape[: 1 + self.spatial]
+        chosen = places[torch.unravel_index(torch.randperm(results.numel())[:count], results)]
+        return chosen.reshape(len(chosen), -1)
+
+    def patches(self, x: torch.Tensor, windows: torch.Tensor) -> torch.Tensor:
+        """What the weights multiply there, as [group, place, input and tap]."""
+        taken = x.movedim(self.axis, -1).reshape(-1, x.shape[self.axis])[windows]
+        taken *= (windows >= 0)[..., None]
+        return taken.mT.reshape(len(windows), self.groups, -1).transpose(0, 1)
 
 
 def multiply_adds(node: Node) -> int:

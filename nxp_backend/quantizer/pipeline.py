@@ -19,7 +19,7 @@ from .calibration import Calibration, calibrate, without_glitches
 from .clipping import clipped
 from .equalization.step import equalized
 from .guards import fall_back_to_float
-from .held_back import FEWEST_SAMPLES, closeness_db, split
+from .held_back import FEWEST_SAMPLES, Closeness, split
 from .layers import find_layers
 from .options import Options
 from .precision.int16 import as_noted, mixed
@@ -47,7 +47,6 @@ class Job:
         self.module, self.constants, self.target, self.options = module, Constants(module), target, options
         self.calibration: Calibration = calibrate(module, data, far)
         self.held_back: Subset | None = None  # set once a step is fitted to the other samples
-        self._closeness_db = lru_cache(3)(closeness_db)
 
     @cached_property
     def recipe(self) -> Recipe:
@@ -62,6 +61,11 @@ class Job:
         self.recipe = replace(self.recipe, layers=find_layers(self.recipe.scheme, self.constants))
         return fit
 
+    @cached_property
+    def closeness_db(self) -> Callable[[Recipe], float]:
+        assert self.held_back
+        return lru_cache(3)(Closeness(self.module, self.held_back))
+
     def attempt(self, step: Callable[[Recipe, Subset], Recipe], allowance_db: Callable[[Subset], float]) -> None:
         """No slow step helps every model, so it is kept only if it loses less than that on the held-back samples."""
         is_accurate = self.options.effort == "accurate" and len(self.calibration.data) >= FEWEST_SAMPLES
@@ -69,7 +73,7 @@ class Job:
             fit, held_back = self.fit, self.held_back
             assert held_back
             candidate = step(self.recipe, fit)
-            before, after = (self._closeness_db(recipe, held_back) for recipe in (self.recipe, candidate))
+            before, after = map(self.closeness_db, (self.recipe, candidate))
             if after + allowance_db(held_back) > before:
                 self.recipe = candidate
 

@@ -1,8 +1,8 @@
 """Every choice that turns one float graph into a quantized one. The float graph itself is left as it is."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -43,6 +43,7 @@ class Recipe:
     shifts: Mapping[Node, torch.Tensor] = field(default_factory=dict)  # what is added to each layer's bias
     # Each hardswish or sigmoid whose gate is computed apart, from a copy of its input that is not equalized.
     split_gates: frozenset[Node] = frozenset()
+    convolved_averages: frozenset[Node] = frozenset()  # those with other equalization scales than their inputs
     rescalings: Mapping[Node, Rescaling] = field(default_factory=dict)  # by reader
 
     def encoding(self, tensor: Node) -> Quantization:
@@ -50,7 +51,11 @@ class Recipe:
 
     def rounded(self, tensor: Node, value: torch.Tensor) -> torch.Tensor:
         """What is left of `value` once it is stored as `tensor`."""
-        return _rounded(value, self.encoding(tensor), self.gains.get(tensor, 1))
+        return self._rounders(tensor)(value)
+
+    @cached_property
+    def _rounders(self) -> Callable[[Node], Callable[[torch.Tensor], torch.Tensor]]:
+        return cache(lambda tensor: _rounder(self.encoding(tensor), self.gains.get(tensor, 1)))
 
     def rounding_loss(self, tensor: Node, value: torch.Tensor, gradient: torch.Tensor) -> float:
         return first_order_loss(self.rounded(tensor, value) - value, gradient) if self.scheme.rounds(tensor) else 0
@@ -83,14 +88,14 @@ class Recipe:
     def _read_rescaled(self, reader: Node, *values: Any) -> Any:
         rescaling = self.rescalings[reader]
         encoding, gains = self.rescaled_encoding(rescaling), self.gains.get(rescaling.operand, 1) * rescaling.ratios
-        given = (_rounded(v, encoding, gains) if n is rescaling.operand else v for n, v in zip(reader.args, values))
+        given = (_rounder(encoding, gains)(v) if n is rescaling.operand else v for n, v in zip(reader.args, values))
         return operator_of(reader)(*given, **reader.kwargs)
 
 
-def _rounded(value: torch.Tensor, encoding: Quantization, gains: torch.Tensor | float) -> torch.Tensor:
+def _rounder(encoding: Quantization, gains: torch.Tensor | float) -> Callable[[torch.Tensor], torch.Tensor]:
     low, high = (limit - encoding.zero_point for limit in encoding.limits)
-    step = encoding.scale / gains
-    return (value * (1 / step)).round_().clamp_(low, high).mul_(step)
+    step, steps_in_one = encoding.scale / gains, gains / encoding.scale
+    return lambda value: (value * steps_in_one).round_().clamp_(low, high).mul_(step)
 
 
 def plain(module: GraphModule, constants: Constants, scheme: Scheme, ranges: Mapping[Node, Range]) -> Recipe:

@@ -17,7 +17,9 @@ from .encodings import Rounded
 from .layers import Layer
 from .recipe import Recipe
 from .subsets import Subset
+from .work import affordable
 
+_WORK = 6e10
 _WIDEST = 1152  # inputs that make up for each other, which keeps time and memory linear in the weights
 _BLOCK = 64
 _DAMPING = 0.01
@@ -31,6 +33,7 @@ _FEW_WEIGHTS, _COARSER = 64, torch.linspace(1, 1.4, 64)
 
 
 def compensated(recipe: Recipe, samples: Subset) -> Recipe:
+    samples = samples.spread(affordable(recipe.module, len(samples), _WORK))
     moments = {
         layer: _Moments(layer, recipe, len(samples))
         for layer in recipe.layers
@@ -42,7 +45,7 @@ def compensated(recipe: Recipe, samples: Subset) -> Recipe:
 
     def note(node: Node, value: Any) -> Any:
         for each in readers.get(node, ()):
-            each.add(value * recipe.gains[node] if node in recipe.gains else value)
+            each.add(value)
         return value
 
     runner = Runner(recipe.module)
@@ -61,6 +64,8 @@ def compensated(recipe: Recipe, samples: Subset) -> Recipe:
 def _in_parts(matrix: torch.Tensor) -> torch.Tensor:
     """From [group, row, input] to [group and part, row, input]."""
     parts = -(-matrix.shape[2] // _WIDEST)
+    if parts == 1:
+        return matrix
     return F.pad(matrix, (0, -matrix.shape[2] % parts)).unflatten(2, (parts, -1)).transpose(1, 2).flatten(0, 1)
 
 
@@ -71,23 +76,28 @@ class _Moments:
         self.layer = layer
         width = layer.grouped(recipe.constants[layer.weight])[0, 0].numel()
         self.places = -(-max(8 * min(width, _WIDEST), 2048) // samples)  # from each sample
+        self.windows = layer.windows(self.places * samples)
+        taps = self.windows.shape[1]
+        gains = recipe.gains.get(layer.source, torch.ones(1)).flatten().expand(layer.groups * width // taps)
+        self.gains = gains.repeat_interleave(taps).view(layer.groups, 1, width)
         self.rows, self.pending, self.sums = 0, list[torch.Tensor](), torch.zeros(())
         self.means = list[torch.Tensor]()
 
     @property
     def mean(self) -> torch.Tensor:
-        return torch.cat(self.means, 1).mean(1, keepdim=True)
+        return torch.cat(self.means, 1).mean(1, keepdim=True) * self.gains
 
     def add(self, x: torch.Tensor) -> None:
-        self.pending.append(self.layer.patches(x, self.places))
+        chosen, self.windows = self.windows[: self.places], self.windows.roll(-self.places, 0)
+        self.pending.append(self.layer.patches(x, chosen))
         self.means.append(self.pending[-1].mean(1, keepdim=True))
-        if sum(each.shape[1] for each in self.pending) >= 128:
+        if len(self.pending) * len(chosen) >= 256:
             self._flush()
 
     def damped(self) -> torch.Tensor:
         """The fewer rows there were, the less the inputs are trusted to move together."""
         self._flush()
-        mean, apart = _in_parts(self.mean), _in_parts(torch.cat(self.means, 1) - self.mean)
+        mean, apart = _in_parts(self.mean), _in_parts(torch.cat(self.means, 1) * self.gains - self.mean)
         self.sums.baddbmm_(mean.mT, mean, alpha=-(1 - _DRIFT) * self.rows)
         self.sums.baddbmm_(apart.mT, apart, alpha=_WHOLE_SAMPLE * self.rows / len(self.means))
         diagonal = self.sums.diagonal(dim1=1, dim2=2)
@@ -97,7 +107,7 @@ class _Moments:
 
     def _flush(self) -> None:
         if self.pending:
-            rows = _in_parts(torch.cat(self.pending, 1))
+            rows = _in_parts(torch.cat(self.pending, 1).mul_(self.gains))
             self.sums = self.sums.baddbmm_(rows.mT, rows) if self.rows else rows.mT @ rows
             self.rows, self.pending = self.rows + rows.shape[1], []
 

@@ -16,13 +16,13 @@ from ..fx.nodes import example
 from ..fx.runner import Runner
 from ..progress import track
 from .gradients import Values, derivatives, goal_values, power_of_goals, traceable, traceable_runner
-from .layers import Layer, multiply_adds
+from .layers import Layer
 from .recipe import Recipe
 from .subsets import Subset
+from .work import affordable
 
-_PASSES_PER_SAMPLE, _FEWEST_PASSES, _MOST_PASSES = 8, 128, 1024
-# Work is counted in multiply-adds, and not timed, so that the result does not depend on the machine's speed.
-_MOST_WORK, _WORK_PER_VALUE, _WORK_PER_OPERATOR = 7e11, 60, 7e5
+_PASSES_PER_SAMPLE, _FEWEST_PASSES, _MOST_PASSES = 8, 32, 1024
+_WORK = 1e11
 _BATCH, _WARM_UP = 4, 5
 _BIAS_RATE = 0.005  # of the step that a layer's result is rounded to
 _SCALE_RATE = 1.5e-4
@@ -30,16 +30,17 @@ _SCALE_RATE = 1.5e-4
 
 @torch.enable_grad()
 def tuned(recipe: Recipe, samples: Subset) -> Recipe:
-    power = power_of_goals(recipe.module, samples)
-    if not recipe.layers or not power:
+    wanted = min(_PASSES_PER_SAMPLE * len(samples), _MOST_PASSES)
+    count = affordable(recipe.module, wanted, _WORK)
+    if not recipe.layers or count < _FEWEST_PASSES or not (power := power_of_goals(recipe.module, samples)):
         return recipe
     knobs = {layer.node: _Knobs(layer, recipe) for layer in recipe.layers}
-    got: Values = {}
+    rounded, got = set(filter(recipe.scheme.rounds, recipe.scheme.group_of)), Values()
 
     def observe(node: Node, value: Any) -> Any:
         if node in knobs:
             value = knobs[node](value)
-        if node in recipe.scheme.group_of:
+        if node in rounded:
             value = _Rounding.apply(value, recipe, node)
         if node in power:
             got[node] = value
@@ -47,9 +48,8 @@ def tuned(recipe: Recipe, samples: Subset) -> Recipe:
 
     exact, runner = Runner(recipe.module), traceable_runner(recipe.module, recipe.quantized_constants())
     reference = goal_values(exact, power)
-    passes = samples.repeated(_passes(recipe, len(samples)))
-    turns = [each.turns for each in knobs.values()]
-    optimizer = torch.optim.Adam(turns, betas=(0.9, 0.99), foreach=True)
+    passes = samples.repeated(count)
+    optimizer = torch.optim.Adam([each.turns for each in knobs.values()], betas=(0.9, 0.99), foreach=True)
     for number, sample in enumerate(track(passes, "Tuning biases and scales"), start=1):
         if passes.indices[number - 1] == passes.indices[0]:  # or state would run on further than it ever did
             exact.reset()
@@ -61,25 +61,18 @@ def tuned(recipe: Recipe, samples: Subset) -> Recipe:
         except DataError:  # only on an augmented copy, or after rounding: an index may then be out of range
             continue
         errors = [(got[goal] - expected[goal]).nan_to_num(0, 0, 0).flatten() / power[goal] ** 0.5 for goal in power]
-        found = derivatives([torch.cat(errors).norm()], turns)  # not squared, so that no one sample decides
+        settings = [setting for each in knobs.values() for setting in each.settings]
+        found = derivatives([torch.cat(errors).norm()], settings)  # not squared, so that no one sample decides
         if found is None:
             return recipe
-        for turn, gradient in zip(turns, found):
-            if gradient is not None:
-                turn.grad = gradient if turn.grad is None else turn.grad + gradient
+        for each, *gradients in zip(knobs.values(), found[::2], found[1::2]):
+            each.note(*gradients)
         if number % _BATCH == 0:
-            for each in knobs.values():
-                each.forget_infinities()
             optimizer.param_groups[0]["lr"] = min(number / _BATCH / _WARM_UP, 1 - number / len(passes))
             optimizer.step()
-            optimizer.zero_grad()
+            for each in knobs.values():
+                each.renew()
     return _with_knobs(recipe, list(knobs.values()))
-
-
-def _passes(recipe: Recipe, samples: int) -> int:
-    work = sum(multiply_adds(layer.node) for layer in recipe.layers)
-    work += sum(_WORK_PER_VALUE * example(tensor).numel() + _WORK_PER_OPERATOR for tensor in recipe.scheme.group_of)
-    return min(_PASSES_PER_SAMPLE * samples, max(int(_MOST_WORK / work), _FEWEST_PASSES), _MOST_PASSES)
 
 
 class _Knobs:
@@ -89,23 +82,22 @@ class _Knobs:
         self.layer, self.stretches = layer, recipe.scheme.weights[layer.weight] is not None
         stored = layer.node if layer.node in recipe.scheme.group_of else next(iter(layer.node.users))
         self.steps = recipe.encoding(stored).scale / recipe.gains.get(stored, torch.ones(1)).flatten()
-        self.turns = torch.zeros(2, example(layer.bias).numel(), requires_grad=True)
+        self.turns = torch.zeros(2, example(layer.bias).numel())
+        self.renew()
 
-    @property
-    def shift(self) -> torch.Tensor:
-        return self.turns[0] * (_BIAS_RATE * self.steps)
+    def renew(self) -> None:
+        self.turns.grad = torch.zeros_like(self.turns)
+        self.shift = self.turns[0] * (_BIAS_RATE * self.steps)
+        self.stretch = 1 + self.turns[1] * (_SCALE_RATE * self.stretches)
+        self.settings = [self.layer.along_channels(each).requires_grad_() for each in (self.shift, self.stretch)]
 
-    @property
-    def stretch(self) -> torch.Tensor:
-        return 1 + self.turns[1] * (_SCALE_RATE * self.stretches)
-
-    def forget_infinities(self) -> None:
+    def note(self, *gradients: torch.Tensor | None) -> None:
         """A root of a value that rounded to zero has no derivative, and the optimizer would keep that for good."""
-        if self.turns.grad is not None:
-            self.turns.grad.nan_to_num_(0, 0, 0)
+        if gradients[0] is not None:
+            self.turns.grad += torch.stack(gradients).flatten(1).nan_to_num_(0, 0, 0)  # type: ignore[arg-type, operator]
 
     def __call__(self, value: torch.Tensor) -> torch.Tensor:
-        return self.layer.along_channels(self.shift).addcmul(value, self.layer.along_channels(self.stretch))
+        return self.settings[0].addcmul(value, self.settings[1])
 
 
 @torch.no_grad()

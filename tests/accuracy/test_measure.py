@@ -111,3 +111,18 @@ def test_the_top_few_may_swap_their_later_places(normal):
 def test_pixels_are_quantities_though_they_are_integers(normal):
     expected = (128 + 30 * normal((8, 16, 16))).astype(np.uint8)
     assert measured(expected, expected ^ 1).sqnr_db == pytest.approx(29.5, abs=1)
+
+
+@pytest.mark.parametrize(("fault", "decibels"), [("none", 20), ("input ignored", 0), ("padding ruined", 0)])
+def test_features_that_are_mostly_padding(normal, fault, decibels):
+    pattern, is_speech = normal((1, 200, 80)), (np.arange(200) < 10)[:, None]
+    expected = pattern + normal((32, 1, 200, 80)) * np.where(is_speech, 1, 0.01)
+    got = {
+        "none": expected + 0.1 * normal(expected.shape),
+        "input ignored": np.broadcast_to(pattern, expected.shape),
+        "padding ruined": expected * is_speech,
+    }[fault]
+    comparison = Comparison("y", None, is_features=True)
+    for want, have in zip(expected, got):
+        comparison.add(want, have)
+    assert comparison.result().sqnr_db == pytest.approx(decibels, abs=1.5)

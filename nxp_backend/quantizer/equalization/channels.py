@@ -31,6 +31,8 @@ class Channels:
     # without them, or with others that suit its squares, and the mean is multiplied by them before it is subtracted.
     statistics: list[Node]
     spreads: dict[Node, Node]  # each sum, and its operand that is the same for all channels
+    # Averages of whole images. A depthwise convolution in the place of one gives it equalization scales of its own.
+    averages: list[Node]
 
     def of(self, node: Node) -> torch.Tensor:
         return self.numbers.get(node, torch.tensor(PINNED)).flatten()

@@ -19,6 +19,7 @@ from ..layers import Layer
 from ..ranges import Range
 from ..recipe import Recipe
 from ..subsets import Subset
+from ..work import affordable
 from .channels import Channels, clamp_bounds, rectified_sum
 
 # Headroom for unseen data, at most, as a factor on the whole tensor.
@@ -48,7 +49,7 @@ def profile(recipe: Recipe, channels: Channels, calibration: Calibration, fit: S
     reach, most = _reach(recipe, tensors, channels, calibration)
     sensitivity = {node: torch.zeros(reach[node].shape[1]) for node in tensors}
     means, squares, outputs = ({layer: torch.zeros(()) for layer in recipe.layers} for _ in range(3))
-    samples = fit.spread(_PROBED_SAMPLES)
+    samples = fit.spread(affordable(recipe.module, _PROBED_SAMPLES))
     probed = probe(recipe.module, samples)
     for values, gradients in track(probed, "Finding what is sensitive", len(samples)):
         for node in filter(scheme.rounds, tensors):

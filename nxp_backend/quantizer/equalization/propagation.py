@@ -15,7 +15,7 @@ from torch.fx import Node
 from ...converters.driver import converter_of, is_move, rule_of
 from ...converters.registry import Kind, Scaling
 from ...fx.constants import Constants
-from ...fx.nodes import arguments, aten, example, first_input, is_float, is_getitem, is_square
+from ...fx.nodes import arguments, aten, example, family, first_input, is_float, is_getitem, is_square
 from ...fx.runner import call
 from ...internals import pytree
 from ..layers import Layer
@@ -23,6 +23,7 @@ from ..scheme import Scheme
 from .channels import PINNED, Channels, clamp_bounds
 
 _MOST_CHANNELS = 1 << 16
+_WIDEST_KERNEL, _MOST_WEIGHTS = 32, 65535
 
 
 def trace_channels(scheme: Scheme, constants: Constants, layers: Iterable[Layer]) -> Channels:
@@ -46,6 +47,7 @@ class _Tracer:
         self.excitations: dict[Node, tuple[Node, Node]] = {}
         self.statistics: list[Node] = []
         self.spreads: dict[Node, Node] = {}
+        self.averages: list[Node] = []
 
     def visit(self, node: Node) -> None:
         if layer := self.layers.get(node):
@@ -68,18 +70,19 @@ class _Tracer:
 
     def result(self) -> Channels:
         tensors = {node: each for node, each in self.numbers.items() if isinstance(each, torch.Tensor)}
-        tied = Channels(tensors, self.count, {}, [], {}, [], {}).tied(self.ties)
+        tied = Channels(tensors, self.count, {}, [], {}, [], {}, []).tied(self.ties)
         free = {node: each for node, each in tied.numbers.items() if (each != PINNED).any()}
-        excitations = {node: operands for node, operands in self.excitations.items() if node in free}
+        excitations = {node: pair for node, pair in self.excitations.items() if free.keys() & {node, *pair}}
         return Channels(
-            # Factors are pinned, but their ranges are needed channel by channel.
-            free | {factors: torch.full_like(free[node], PINNED) for node, (_, factors) in excitations.items()},
+            # Factors may be pinned, but their ranges are needed channel by channel.
+            {factors: tied.numbers[node] * PINNED for node, (_, factors) in excitations.items()} | free,
             self.count,
             {node: top for node, top in self.ceilings.items() if node in free},
             [gate for gate in self.gates if first_input(gate) in free],
             excitations,
             [node for node in self.statistics if node in free or first_input(node) in free],
             {node: operand for node, operand in self.spreads.items() if node in free},
+            [node for node in self.averages if node in free or first_input(node) in free],
         )
 
     def _start_afresh(self, layer: Layer) -> None:
@@ -120,6 +123,9 @@ class _Tracer:
             if low == 0 and 0 < high < math.inf:
                 self.ceilings[node] = high
             return first if low == 0 and high > 0 else None
+        if rule.averages and _is_per_channel(first, first_input(node)) and _averages_small_images(node):
+            self.averages.append(node)
+            return self._new(first.numel()).view((1, -1, *example(node).shape[2:]))
         if rule.spatial:
             return _if_uniform(first, range(-rule.spatial, 0))
         if (axes := _reduced_axes(node)) and _if_uniform(first, axes) is not None:
@@ -193,15 +199,16 @@ class _Tracer:
         factors = sorted((n for n in node.all_input_nodes if n in self.numbers), key=lambda n: -example(n).numel())
         if is_square(node):
             return None
-        for lesser in factors[1:]:
-            self.pin(lesser)
         numbers = self._widened(factors[0], node)
         other = next((n for n in node.all_input_nodes if n is not factors[0]), factors[0])
-        if (
+        is_excitation = (
             other in self.scheme.operands
             and _is_per_channel(numbers, node)
             and example(other).shape == numbers.shape != example(node).shape
-        ):
+        )
+        for lesser in factors[1:] if not (is_excitation and other in self.ceilings) else ():
+            self.pin(lesser)
+        if is_excitation:
             self.excitations[node] = factors[0], other
             return self._new(numbers.numel()).view(numbers.shape)
         return numbers
@@ -218,6 +225,14 @@ class _Tracer:
         moved = call(node, lambda n: self.numbers.get(n, pinned).float().expand(example(n).shape).contiguous())
         moved = pytree.tree_map(_collapsed, moved)
         return moved if all(0 < each.numel() <= _MOST_CHANNELS for each in pytree.tree_leaves(moved)) else None
+
+
+def _averages_small_images(node: Node) -> bool:
+    """Whether every target has a depthwise convolution that does the same."""
+    shape, result = example(first_input(node)).shape, example(node)
+    fits = len(shape) == 4 and max(shape[2:]) <= _WIDEST_KERNEL and shape[1:].numel() <= _MOST_WEIGHTS
+    is_plain = family(node) in (aten.mean, aten.adaptive_avg_pool2d)
+    return fits and is_plain and shape[2:].numel() > 1 and result.shape == (*shape[:2], 1, 1)
 
 
 def _reduced_axes(node: Node) -> list[int]:

@@ -25,9 +25,10 @@ from .headroom import with_headroom
 from .noise import NoiseModel
 from .profile import profile
 from .propagation import trace_channels
-from .rescaling import rescalings
+from .rescaling import balanced, rescalings
 
 # Below this much noise, 30 dB, nothing is worth a cycle or a byte.
+GP = 1
 _NEGLIGIBLE_NOISE = 1e-3
 _LEAST_SHARE = 0.005  # of all the noise
 _LEAST_CUT = 0.6  # of the noise that a change touches
@@ -41,7 +42,8 @@ def equalized(recipe: Recipe, fit: Subset, target: Target, calibration: Calibrat
     measured = profile(recipe, channels, calibration, fit)
     costs = _CostBenefit(NoiseModel(recipe.scheme, constants, layers, channels, measured), layers)
     channels = channels.tied(costs.declined_operators())
-    paying = (node for node in recipe.scheme.operators if rule_of(node).averages and costs.own_scale_pays(node))
+    averages = (n for n in recipe.scheme.operators if rule_of(n).averages and n not in channels.averages)
+    paying = filter(costs.own_scale_pays, averages)
     rescaling = {node for node in paying if not refusal(node, target, constants, wanted=Quantization.of(1 / 1024))}
     scheme = plan(recipe.module, target, constants, rescaling)
     finer = {layer.weight: int(layer.is_transposed) for layer in layers if costs.channel_scales_pay(layer)}
@@ -56,7 +58,8 @@ def equalized(recipe: Recipe, fit: Subset, target: Target, calibration: Calibrat
         model = NoiseModel(scheme, constants, layers, channels, widened)
         best = model.best_gains()
     encodings = {s: s.fixed or covering(*span, s.symmetric) for s, span in model.ranges(best).items()}
-    best = aligned(recipe.module, model, best, encodings, fit)
+    best = aligned(calibration, model, best, encodings, fit)
+    best = balanced(model, best, encodings)
     gains = {node: best[numbers].float() for node, numbers in channels.numbers.items() if (numbers != PINNED).any()}
     weights = dict(recipe.weights)
     for layer in layers:
@@ -69,6 +72,9 @@ def equalized(recipe: Recipe, fit: Subset, target: Target, calibration: Calibrat
         weights=weights,
         gains=gains,
         split_gates=frozenset(gate for gate in channels.gates if first_input(gate) in gains),
+        convolved_averages=frozenset(
+            n for n in channels.averages if (channels.of(n) != channels.of(first_input(n))).any()
+        ),
         rescalings=dict(rescalings(recipe, channels, measured, best)),
     )
 
@@ -85,9 +91,11 @@ class _ExtraOperators(NamedTuple):
 def _extra_operators(channels: Channels) -> Iterator[_ExtraOperators]:
     pinned = torch.tensor(PINNED)
     yield from (_ExtraOperators(channels.of(first_input(gate)), pinned, [gate]) for gate in channels.gates)
-    yield from (
-        _ExtraOperators(channels.of(node), channels.of(x), [each]) for node, (x, each) in channels.excitations.items()
-    )
+    for node, (x, factors) in channels.excitations.items():
+        numbers, plain = (channels.of(node), channels.of(factors)), (channels.of(x), channels.of(factors) * PINNED)
+        yield _ExtraOperators(torch.cat(numbers), torch.cat(plain), [factors])
+    for node in channels.averages:
+        yield _ExtraOperators(channels.of(node), channels.of(first_input(node)), [first_input(node)])
     streams = defaultdict(list)  # all the norms of a residual stream stand or fall together
     for node in (*channels.statistics, *channels.spreads):
         x = next(source for source in node.all_input_nodes if source is not channels.spreads.get(node))
@@ -116,7 +124,12 @@ class _CostBenefit:
             again = [self.model.groups.index(self.model.scheme.group_of[node]) for node in extra.rounded_again]
             touched, cost = before != after, sum(example(n).numel() for n in extra.worked_on) / self.activation_bytes
             left = after[touched].sum() + after[again].sum()
-            if not self._pays(float(before[touched].sum()), float(left), cost, is_made=True):
+            if not self._pays(
+                float(before[touched].sum()),
+                float(left),
+                cost * (GP if extra.worked_on[0] in self.model.channels.gates else 1),
+                is_made=True,
+            ):
                 self.gains = tied
                 yield extra.numbers, extra.otherwise
 

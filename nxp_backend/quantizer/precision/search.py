@@ -1,4 +1,4 @@
-"""Chooses the repairs: the cheapest that reach the goal, and then the cheap ones that gain much.
+"""Chooses the repairs: the cheap ones if they gain much, and then the cheapest others that reach the goal.
 
 Two faults can hide each other, so that neither repair gains anything alone. The search therefore starts from enough
 repairs, and takes away those that turn out not to be needed.
@@ -14,7 +14,7 @@ from ...progress import step
 from ..layers import multiply_adds
 from ..pipeline import Job
 from .repairs import Action, Repair, find_repairs, total_cycles
-from .trials import Judge, Score, Trials, affordable
+from .trials import Judge, Score, Trials, trial_samples
 
 # Silero's voice detector agrees with its float self on 83% of new frames at 19 dB, and on 99% at 31 dB.
 _NOISY_DB, _ENOUGH_DB = 25.0, 33.0
@@ -51,7 +51,7 @@ def _is_noisy(job: Job, score: Score, is_whole: bool) -> bool:
 def choose(job: Job, judge: Judge, measured: Score, is_whole: bool) -> list[Chosen]:
     """`measured` is the score of the file without these repairs."""
     with step("Choosing precision"):
-        trials = Trials(job, affordable(job), judge)
+        trials = Trials(job, trial_samples(job, is_whole and not _misses_goal(job, measured)), judge)
         if trials([]).sqnr_db > measured.sqnr_db + _MUCH_DB and trials.samples.is_stream:  # it goes wrong only later
             trials = Trials(job, job.calibration.data, judge)
         repairs = find_repairs(job.recipe, job.target, trials.samples, job.options.activations != "int8")

@@ -9,18 +9,18 @@ from ...fx.constants import Constants
 from ...fx.nodes import float_reason
 from ...fx.runner import Runner, seeded
 from ..calibration import calibrate
-from ..layers import multiply_adds
 from ..pipeline import Job
 from ..ranges import Range
 from ..recipe import plain
 from ..scheme import plan
 from ..subsets import Subset
+from ..work import affordable
 from .int16 import as_noted
 from .repairs import Repair
 from .rewriting import repaired
 
-# Work is counted in multiply-adds, and not timed, so that the plan does not depend on the machine's speed.
-_WORK_PER_TRIAL, _WORK_PER_OPERATOR = 1.2e10, 5e5
+_WORK_PER_TRIAL = 2.4e10
+_GLANCE = 1 / 8  # of that work, where only a very large gain would be taken
 _FEWEST_SAMPLES, _MOST_SAMPLES = 12, 128
 
 
@@ -34,11 +34,13 @@ class Score(NamedTuple):
 Judge = Callable[[Sequence[list[Any]], Sequence[list[Any]]], Score]
 
 
-def affordable(job: Job) -> Subset:
+def trial_samples(job: Job, is_a_glance: bool) -> Subset:
     """A stream's start, or samples from all over."""
-    data, calls = job.calibration.data, [node for node in job.module.graph.nodes if node.op == "call_function"]
-    count = int(_WORK_PER_TRIAL / sum(_WORK_PER_OPERATOR + multiply_adds(node) for node in calls))
-    return data.spread(max(count if data.is_stream else min(count, _MOST_SAMPLES), _FEWEST_SAMPLES))
+    data = job.calibration.data
+    if data.is_stream:
+        return data.spread(max(affordable(job.module, len(data), _WORK_PER_TRIAL), _FEWEST_SAMPLES))
+    count = affordable(job.module, _MOST_SAMPLES, _WORK_PER_TRIAL * (_GLANCE if is_a_glance else 1))
+    return data.spread(max(count, affordable(job.module, _FEWEST_SAMPLES)))
 
 
 class Trials:

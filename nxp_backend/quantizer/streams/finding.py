@@ -74,7 +74,8 @@ def _around(norm: Node, constants: Constants, taken: set[Node]) -> Stream:
             inside.add(node)
             sources = {source for source in node.all_input_nodes if has_rows(source, width)}
             writers |= sources
-            pending += (found := {*sources, *node.users} - seen)
+            siblings = {user for source in sources if source not in constants for user in source.users}
+            pending += (found := {*sources, *siblings, *node.users} - seen)
             seen |= found
     nodes = constants.module.graph.nodes
     return Stream(width, [n for n in nodes if n in inside], [n for n in nodes if n in writers and n not in inside])

@@ -24,12 +24,13 @@ from ...progress import track
 from ..subsets import Subset
 from .finding import residual_norms
 
-# From here on each is the identity, to within a thousandth.
-_LINEAR_FROM = {aten.relu: 0.0, aten.gelu: 3.5, aten.silu: 9.5}
+# Further than this from zero, each is a ReLU to within a thousandth.
+_BENDS = {aten.relu: 0.0, aten.gelu: 4.0, aten.silu: 9.5}
 # How many times the usual token's size a layer must add to one token. In DeiT-tiny none adds twice. In ViT-tiny,
 # Whisper-tiny and MiniLM, those with huge units add from 5 to 50 times.
 _HEAVY = 4
 _SHARE_APART = 1 / 32  # of the hidden units; Whisper-tiny's last layer has 36 huge ones in 1,536
+_MOST = 48.0  # by which a token is divided at once; the factor then still has five steps
 _SAMPLES = 16
 
 
@@ -70,7 +71,7 @@ def _block_of(second: Node, constants: Constants, keep: KeepOnCpu) -> _Block | N
     def is_layer(node: Node) -> bool:
         return family(node) is aten.linear and has_own_weights(node, constants, keep) and len(node.users) == 1
 
-    if not is_layer(second) or family(activation := first_input(second)) not in _LINEAR_FROM:
+    if not is_layer(second) or family(activation := first_input(second)) not in _BENDS:
         return None
     first, (total,) = first_input(activation), second.users
     fits = is_layer(first) and len(activation.users) == 1 and _is_plain_sum(total) and _ends_in_norms(total)
@@ -157,12 +158,16 @@ class _Shrinker:
         (weight, bias), (outgoing, shift) = (parameters_of(layer, self.constants) for layer in (first, second))
         order = block.peaks.argsort(descending=True, stable=True)
         huge, rest = (part.sort().values for part in order.tensor_split([int(len(order) * _SHARE_APART)]))
-        ceiling = max(float(block.peaks[rest].max()), _LINEAR_FROM[family(block.activation)])
+        bend = _BENDS[family(block.activation)]
+        ceiling = max(float(block.peaks[rest].max()), bend)
 
         with first.graph.inserting_before(first):
             x = first_input(first)
-            capped = inserted(first, aten.clamp.default, self._layer(first, x, weight[huge], bias[huge]), None, ceiling)
-            hidden = inserted(first, aten.cat.default, [self._layer(first, x, weight[rest], bias[rest]), capped], -1)
+            parts = [
+                inserted(first, aten.clamp.default, self._layer(first, x, weight[units], bias[units]), -bend, top)
+                for units, top in ((rest, None), (huge, ceiling))
+            ]
+            hidden = inserted(first, aten.cat.default, parts, -1)
             excess = inserted(first, aten.relu.default, self._layer(first, x, weight[huge], bias[huge] - ceiling))
         first.replace_all_uses_with(hidden)
         set_parameters(second, self.constants, outgoing[:, torch.cat([rest, huge])], shift)
@@ -171,7 +176,7 @@ class _Shrinker:
         with total.graph.inserting_before(total.next):
             excess = inserted(total, aten.mul.Tensor, excess, before) if before else excess
             growth = self._layer(total, excess, _sizes(outgoing[:, huge].T)[None] / block.usual, torch.ones(1))
-            factor = inserted(total, aten.reciprocal.default, growth)
+            factor = inserted(total, aten.reciprocal.default, inserted(total, aten.clamp.default, growth, 0, _MOST))
             shrunk, excess = (inserted(total, aten.mul.Tensor, each, factor) for each in (total, excess))
             added = self._layer(second, excess, outgoing[:, huge], torch.zeros_like(shift))
             result = inserted(total, aten.add.Tensor, shrunk, added)
