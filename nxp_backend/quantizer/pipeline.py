@@ -1,5 +1,6 @@
 """Post-training quantization, as a list of steps. Any of them can be left out."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -19,7 +20,7 @@ from .calibration import Calibration, calibrate, without_glitches
 from .clipping import clipped
 from .equalization.step import equalized
 from .guards import fall_back_to_float
-from .held_back import FEWEST_SAMPLES, Closeness, split
+from .held_back import FEWEST_SAMPLES, Closeness, held_back_count, split
 from .layers import find_layers
 from .options import Options
 from .precision.int16 import as_noted, mixed
@@ -35,7 +36,7 @@ from .wide_norms import even_out_norms
 # Headroom for unseen data costs a little on data like the calibration's, and is worth that much. But the fewer the
 # samples, the less a channel's range can be trusted, and with a handful equalization has to win clearly.
 _HEADROOM_DB, _DOUBT_DB = 1.5, 6.0
-_AUGMENTATION_DB = 0.3  # what tuning gains on smooth images, the held-back ones may not show
+_GOOD_DB = 36.0  # rounding the outputs alone leaves little more, so the later steps stop here
 
 
 class Job:
@@ -57,7 +58,7 @@ class Job:
     @cached_property
     def fit(self) -> Subset:
         """The samples that the slow steps are fitted to."""
-        fit, self.held_back = split(self.recipe, self.calibration.data)
+        fit, self.held_back = split(self.calibration.data)
         self.recipe = replace(self.recipe, layers=find_layers(self.recipe.scheme, self.constants))
         return fit
 
@@ -66,16 +67,16 @@ class Job:
         assert self.held_back
         return lru_cache(3)(Closeness(self.module, self.held_back))
 
-    def attempt(self, step: Callable[[Recipe, Subset], Recipe], allowance_db: Callable[[Subset], float]) -> None:
+    def attempt(
+        self, step: Callable[[Recipe, Subset], Recipe], allowance_db: float = 0, good_db: float = _GOOD_DB
+    ) -> None:
         """No slow step helps every model, so it is kept only if it loses less than that on the held-back samples."""
         is_accurate = self.options.effort == "accurate" and len(self.calibration.data) >= FEWEST_SAMPLES
-        if is_accurate and self.recipe.scheme.operators:
-            fit, held_back = self.fit, self.held_back
-            assert held_back
-            candidate = step(self.recipe, fit)
-            before, after = map(self.closeness_db, (self.recipe, candidate))
-            if after + allowance_db(held_back) > before:
-                self.recipe = candidate
+        if not is_accurate or not self.recipe.scheme.operators:
+            return
+        fit, before = self.fit, self.closeness_db(self.recipe)
+        if before < good_db and self.closeness_db(candidate := step(self.recipe, fit)) + allowance_db > before:
+            self.recipe = candidate
 
 
 def drop_glitches(job: Job) -> None:
@@ -92,18 +93,16 @@ def guard(job: Job) -> None:
 
 
 def equalize(job: Job) -> None:
-    job.attempt(
-        lambda recipe, fit: equalized(recipe, fit, job.target, job.calibration),
-        lambda held_back: _HEADROOM_DB - _DOUBT_DB / len(held_back),
-    )
+    allowance_db = _HEADROOM_DB - _DOUBT_DB / held_back_count(job.calibration.data)
+    job.attempt(lambda recipe, fit: equalized(recipe, fit, job.target, job.calibration), allowance_db, math.inf)
 
 
 def round_weights(job: Job) -> None:
-    job.attempt(compensated, lambda _: 0)
+    job.attempt(compensated)
 
 
 def clip(job: Job) -> None:
-    job.attempt(clipped, lambda _: 0)
+    job.attempt(clipped)
 
 
 def widen(job: Job) -> None:
@@ -114,7 +113,7 @@ def widen(job: Job) -> None:
 
 
 def tune(job: Job) -> None:
-    job.attempt(tuned, lambda _: _AUGMENTATION_DB * job.fit.has_copies)
+    job.attempt(lambda recipe, fit: tuned(recipe, fit, job.closeness_db(recipe)))
 
 
 # These need whole norms, so they run before the graph is taken apart into what the target has.

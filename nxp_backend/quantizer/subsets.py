@@ -10,9 +10,6 @@ from torch.fx import GraphModule
 from ..frontend.samples import Samples
 from ..fx.functional import stores
 from ..fx.nodes import first_input
-from .augmentation import is_image, low_contrast_copy
-
-_ORIGINAL_EVERY = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +17,7 @@ class Subset(Sequence[list[torch.Tensor]]):
     """For a model with state the samples are one stream, so a part of them is always an unbroken run."""
 
     samples: Samples
-    indices: Sequence[int]  # past the last sample, they count on through its augmented copies
+    indices: Sequence[int]
     is_stream: bool
 
     @classmethod
@@ -31,27 +28,12 @@ class Subset(Sequence[list[torch.Tensor]]):
         return len(self.indices)
 
     def __getitem__(self, position: Any) -> Any:
-        number = self.indices[position]
-        is_copy, index = divmod(number, len(self.samples))
-        return [low_contrast_copy(x, number) if is_copy and is_image(x) else x for x in self.samples[index]]
-
-    def augmented(self) -> "Subset":
-        if self.is_stream or not any(map(is_image, self[0])):
-            return self
-        return replace(self, indices=[*self.indices, *(index + len(self.samples) for index in self.indices)])
-
-    @property
-    def has_copies(self) -> bool:
-        return max(self.indices) >= len(self.samples)
+        return self.samples[self.indices[position]]
 
     def repeated(self, count: int) -> "Subset":
-        """`count` samples, round after round. If it has copies, so are most of these, and no two are the same."""
-        stride = len(self.samples)
-        originals = replace(self, indices=sorted({index % stride for index in self.indices}))
-        order = [index for seed in range(-(-count // len(originals))) for index in originals._shuffled(seed)][:count]
-        if self.has_copies:
-            order = [index + stride * turn * bool(turn % _ORIGINAL_EVERY) for turn, index in enumerate(order)]
-        return replace(self, indices=order)
+        """`count` samples, round after round."""
+        rounds = map(self._shuffled, range(-(-count // len(self))))
+        return replace(self, indices=[index for order in rounds for index in order][:count])
 
     def spread(self, count: int) -> "Subset":
         """At most `count` samples, from all over."""

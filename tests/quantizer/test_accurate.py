@@ -10,8 +10,7 @@ from executorch.exir import to_edge_transform_and_lower
 from torch import nn
 
 import nxp_backend
-from nxp_backend.quantizer import held_back, pipeline
-from nxp_backend.quantizer.augmentation import low_contrast_copy
+from nxp_backend.quantizer import pipeline
 from nxp_backend.quantizer.emission import emit
 from nxp_backend.quantizer.encodings import nearest
 from nxp_backend.quantizer.equalization import step as equalization
@@ -127,7 +126,7 @@ def test_equalization_recovers_skewed_channels(name):
 def test_without_its_rounding_the_equalized_graph_computes_the_same(name, monkeypatch):
     """The integers of the weights still round, so this is checked to their precision, with activations in float."""
     monkeypatch.setattr(pipeline, "_HEADROOM_DB", torch.inf)
-    monkeypatch.setattr(pipeline, "tuned", lambda recipe, _: recipe)
+    monkeypatch.setattr(pipeline, "tuned", lambda recipe, *_: recipe)
     model, data = {**SKEWED, **PINNED}[name], samples(IMAGE, 8)
     runner = without_rounding(nxp_backend.quantize(model, data, min_sqnr_db=None))
     assert_close(float_results(model, data), [runner(sample) for sample in data], decibels=35)
@@ -292,38 +291,10 @@ def test_a_summand_is_clipped_where_the_relu_after_the_sum_hides_it():
     assert layer.clipped == 0 and layer.sqnr_db > 30
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_augmented_copies_are_smoother_and_keep_to_their_images_values(layout):
-    generator = torch.Generator().manual_seed(0)
-    pixels = torch.randint(256, (2, 3, 21, 16), generator=generator) / torch.tensor([57.0, 58, 59]).view(3, 1, 1)
-    image = pixels.contiguous(memory_format=layout)
-    copies = [low_contrast_copy(image, seed) for seed in range(16)]
-    for copy in copies:
-        assert copy.stride() == image.stride()
-        assert all(torch.isin(*planes).all() for planes in zip(copy.flatten(0, 1), image.flatten(0, 1)))
-    assert torch.stack(copies).diff().std() < image.diff().std() / 2
-    assert torch.equal(low_contrast_copy(image, 0), copies[0])
-
-
-def test_a_mask_gets_no_low_contrast_copy():
-    mask = torch.zeros(1, 1, 28, 28)
-    mask[..., 5:20, 13] = 1
-    assert all(low_contrast_copy(mask, seed).any() for seed in range(32))
-
-
-def test_a_model_that_needs_a_bright_pixel_is_fitted_without_augmented_copies():
-    torch.manual_seed(0)
-    layers = nn.Conv2d(1, 16, 5), nn.Conv2d(16, 4, 3)
-    model = Function(lambda a, b, x: b(a(x).relu()) * (x > 2).sum().div(20).log(), *layers)
-    recipe, calibration = plain_recipe(model, samples([(1, 1, 20, 20)], 16))
-    assert held_back._runs_on(recipe, calibration.data)
-    assert not held_back._runs_on(recipe, calibration.data.augmented())
-
-
 def test_a_step_that_hurts_is_dropped(monkeypatch):
     model = SKEWED["relu"]
     without = compiled_for(model, leave_out=["tune"]).partitions[0].tflite
-    monkeypatch.setattr(pipeline, "tuned", lambda r, _: replace(r, shifts={r.layers[-1].node: torch.ones(4)}))
+    monkeypatch.setattr(pipeline, "tuned", lambda r, *_: replace(r, shifts={r.layers[-1].node: torch.ones(4)}))
     assert compiled_for(model).partitions[0].tflite == without
 
 

@@ -22,7 +22,7 @@ from ..work import affordable
 from .channels import PINNED
 from .noise import NoiseModel
 
-_LOWEST = -8
+_LOWEST = -3
 _FACTORS = 1.06 ** torch.arange(_LOWEST, 16.0)  # twice as many gained 0.1 dB on MobileNetV3-Small
 _PARTS = 64  # of a step, to which a value is known. Finer parts move a channel's loss by a few percent
 _WORK = 1e11

@@ -28,6 +28,7 @@ _MOST_HEADROOM = 1.25
 _LEAST_ACTIVITY = 0.02
 _LEAST_REACH = 0.1
 _ENOUGH_VALUES = 32  # with fewer, a channel is taken to be more like the widest one
+_AVERAGE_HEADROOM = 1.5  # a channel that fires all over one image has an average far beyond those that were seen
 _PROBED_SAMPLES = 32
 
 
@@ -107,6 +108,8 @@ def _reach(recipe: Recipe, tensors: list[Node], channels: Channels, calibration:
         else:  # a tensor that kept to one side of zero, such as a variance, may have to
             is_open = (seen.largest.amax(1, keepdim=True) > 0) | (node in clamps)
             likely, limit = seen.extrapolated(example(node).numel(), headroom), torch.where(is_open, torch.inf, 0)
+        if node in channels.averages:
+            likely = likely * _AVERAGE_HEADROOM
         bounds = [clamp_bounds(node), recipe.bounds[node]] if node in clamps else [recipe.bounds[node]]
         reach[node], most[node] = _within(likely, bounds), _within(limit, bounds)
     return reach, most

@@ -1,6 +1,6 @@
 """Works out the extra operators that give an operand the equalization scales that its reader needs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import torch
 from torch.fx import Node
@@ -9,32 +9,10 @@ from ...fx.nodes import first_input
 from ...ir import Quantization, covering
 from ..encodings import held_by
 from ..recipe import Recipe, Rescaling
-from ..scheme import QuantizationGroup
 from .channels import PINNED, Channels
-from .noise import NoiseModel
 from .profile import Profile
 
 _HEADROOM = 1.15
-_SHARES = 0.9 ** torch.arange(20.0)
-
-
-def balanced(
-    model: NoiseModel, gains: torch.Tensor, encodings: Mapping[QuantizationGroup, Quantization]
-) -> torch.Tensor:
-    """A product's rescaled factors share one range. The channels that would stretch it give up some of their scale."""
-    channels, profile, gains = model.channels, model.profile, gains.clone()
-    for product, (x, factors) in channels.excitations.items():
-        own, given = channels.of(product), channels.of(x)
-        if product in profile.sensitivity and ((own != given) & (own != PINNED)).all():
-            reach, step = profile.reach[factors].sum(0) / gains[given], encodings[model.scheme.group_of[product]].scale
-            spans = (reach * gains[own]).max() * _SHARES[:, None]
-            tried = gains[own].minimum(spans / reach)
-            noise = (
-                profile.sensitivity[factors] * (spans * gains[given] / 255) ** 2
-                + profile.sensitivity[product] * step**2
-            )
-            gains[own] = tried[(noise / tried**2).sum(1).argmin()] if spans.max() > 0 else gains[own]
-    return gains
 
 
 def rescalings(

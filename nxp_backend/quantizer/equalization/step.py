@@ -25,10 +25,9 @@ from .headroom import with_headroom
 from .noise import NoiseModel
 from .profile import profile
 from .propagation import trace_channels
-from .rescaling import balanced, rescalings
+from .rescaling import rescalings
 
 # Below this much noise, 30 dB, nothing is worth a cycle or a byte.
-GP = 1
 _NEGLIGIBLE_NOISE = 1e-3
 _LEAST_SHARE = 0.005  # of all the noise
 _LEAST_CUT = 0.6  # of the noise that a change touches
@@ -59,7 +58,6 @@ def equalized(recipe: Recipe, fit: Subset, target: Target, calibration: Calibrat
         best = model.best_gains()
     encodings = {s: s.fixed or covering(*span, s.symmetric) for s, span in model.ranges(best).items()}
     best = aligned(calibration, model, best, encodings, fit)
-    best = balanced(model, best, encodings)
     gains = {node: best[numbers].float() for node, numbers in channels.numbers.items() if (numbers != PINNED).any()}
     weights = dict(recipe.weights)
     for layer in layers:
@@ -127,7 +125,7 @@ class _CostBenefit:
             if not self._pays(
                 float(before[touched].sum()),
                 float(left),
-                cost * (GP if extra.worked_on[0] in self.model.channels.gates else 1),
+                cost,
                 is_made=True,
             ):
                 self.gains = tied
