@@ -159,7 +159,7 @@ def take_affine(layer: Node, constants: Constants, gain: torch.Tensor, shift: to
 
 
 def linear_readers(node: Node, constants: Constants, keep: KeepOnCpu) -> list[Node]:
-    """The linear layers that the node is or leads to, if there is nothing else but what moves or averages whole rows."""
+    """The linear layers that the node is or leads to, if all else on the way moves or averages whole rows."""
     if family(node) is aten.linear and has_own_weights(node, constants, keep):
         return [node]
     if len(node.all_input_nodes) != 1 or not has_rows(first_input(node), 1):

@@ -54,7 +54,7 @@ class Calibration:
         return self.ranges | {node: _extrapolated(self.extremes[node], example(node)) for node in tensors}
 
     def tail_index(self, tensor: Node) -> float:
-        """Hill's estimate, from the samples' largest values: 0 if they have a hard limit, and 0.3 if the tail is heavy."""
+        """Hill's estimate, from the samples' largest values: 0 at a hard limit, and 0.3 for a heavy tail."""
         peaks = np.sort(self.extremes[tensor][:, 1])[-2 * math.isqrt(len(self.data)) - 1 :]
         return float(np.log(peaks / peaks[0]).mean()) if 0 < peaks[0] <= peaks[-1] < math.inf else 0
 

@@ -22,7 +22,7 @@ _SAMPLES = 16
 _FEWEST_VALUES = 4096  # in a sample; with fewer, so few samples show too little of the tail
 _CAUTION = 3  # times the clipping that was seen. From 1 to 16, DeiT-tiny gains from 1.9 to 1.3 dB
 _KEPT = torch.linspace(1, 0.4, 25, dtype=torch.float64)  # of each side of the range
-# Of all these tensors' noise, that a narrower range must save. A factor that cancels has no gradient, but must not clip.
+# Of their noise, that a narrower range must save. A factor that cancels has no gradient, but must not clip.
 _LEAST_SHARE = 0.0005
 
 

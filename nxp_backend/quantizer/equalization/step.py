@@ -93,7 +93,8 @@ def _extra_operators(channels: Channels) -> Iterator[_ExtraOperators]:
         numbers, plain = (channels.of(node), channels.of(factors)), (channels.of(x), channels.of(factors) * PINNED)
         yield _ExtraOperators(torch.cat(numbers), torch.cat(plain), [factors])
     for node in channels.averages:
-        yield _ExtraOperators(channels.of(node), channels.of(first_input(node)), [first_input(node)])
+        x = first_input(node)  # it is read, and so are as many weights
+        yield _ExtraOperators(channels.of(node), channels.of(x), [x, x])
     streams = defaultdict(list)  # all the norms of a residual stream stand or fall together
     for node in (*channels.statistics, *channels.spreads):
         x = next(source for source in node.all_input_nodes if source is not channels.spreads.get(node))

@@ -145,7 +145,7 @@ class _Shrinker:
                     if family(node) in RESHAPES
                     else (node.target, factor, *node.args[1:])
                 )
-                self.factors[node] = inserted(node, *moved)  # type: ignore[arg-type]
+                self.factors[node] = inserted(node, *moved)
             elif not _is_norm(node):
                 for source in shrunk:
                     undoing = inserted(source, aten.reciprocal.default, self.factors[source])
