@@ -30,10 +30,10 @@ class Lowered:
 
     def require_kernels(self) -> None:
         """Refuses a program that ExecuTorch could not lower or load."""
-        if doubtful_operators(self.outline.module):
-            from .program import require_kernels
+        with seeded(0):  # trying an operator draws random numbers
+            if doubtful_operators(self.outline.module):
+                from .program import require_kernels
 
-            with seeded(0):  # it may run the model, which must not use up the caller's random numbers
                 require_kernels(self.outline.module, self.target)
 
 

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 from ..errors import require_choice
 from ..frontend.normalize import settled
 from ..fx.constants import Constants
-from ..fx.runner import run_seeded, seeded
+from ..fx.runner import seeded
 from ..partitioner.options import KeepOnCpu
 from ..targets import Target
 from .averages import averages_to_rescale
@@ -71,12 +71,15 @@ class Job:
         self, step: Callable[[Recipe, Subset], Recipe], allowance_db: float = 0, good_db: float = _GOOD_DB
     ) -> None:
         """No slow step helps every model, so it is kept only if it loses less than that on the held-back samples."""
-        is_accurate = self.options.effort == "accurate" and len(self.calibration.data) >= FEWEST_SAMPLES
-        if not is_accurate or not self.recipe.scheme.operators:
+        if not _is_accurate(self.options, self.calibration.data) or not self.recipe.scheme.operators:
             return
         fit, before = self.fit, self.closeness_db(self.recipe)
         if before < good_db and self.closeness_db(candidate := step(self.recipe, fit)) + allowance_db > before:
             self.recipe = candidate
+
+
+def _is_accurate(options: Options, data: Subset) -> bool:
+    return options.effort == "accurate" and len(data) >= FEWEST_SAMPLES
 
 
 def drop_glitches(job: Job) -> None:
@@ -125,9 +128,11 @@ def run_steps(module: GraphModule, data: Subset, target: Target, keep: KeepOnCpu
     """`module` must be simplified."""
     for name in options.leave_out:
         require_choice("A step in leave_out", name, *(step.__name__ for step in (*EARLY_STEPS, *STEPS)))
-    for step in EARLY_STEPS:
-        if step.__name__ not in options.leave_out:
-            module = run_seeded(0, step, module, data, keep)
+    with seeded(0):
+        if rotate_streams.__name__ not in options.leave_out:
+            module = rotate_streams(module, data, keep, _is_accurate(options, data))
+        if shrink_rows.__name__ not in options.leave_out:
+            module = shrink_rows(module, data, keep)
     return _run(STEPS, settled(module, target, keep), data, target, options, ())
 
 

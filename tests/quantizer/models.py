@@ -53,9 +53,9 @@ def without_rounding(module):
     return Runner(module, overrides)
 
 
-def decibels(model, compiled, shapes=IMAGE):
+def decibels(model, compiled, shapes=IMAGE, count=16):
     """On samples that it was not calibrated on, through the simulator."""
-    data = samples(shapes, 16, seed=7)
+    data = samples(shapes, count, seed=7)
     want = torch.cat([y.flatten() for results in float_results(model, data) for y in results])
     compiled.reset()
     got = torch.cat([y.flatten() for sample in data for y in compiled.run(*sample)])

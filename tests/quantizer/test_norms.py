@@ -84,7 +84,7 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_gains_recover_the_small_channels(name, target):
     model, data = MODELS[name], samples(TOKENS, 32)
-    fast = compile_fast(model, TOKENS, target=target, min_sqnr_db=None)[0]
+    fast = compile_fast(model, TOKENS, target=target, min_sqnr_db=None, leave_out=["rotate_streams"])[0]
     compiled = nxp_backend.compile(model, data, target)
     assert_whole(compiled)
     assert decibels(model, compiled, TOKENS) > max(decibels(model, fast, TOKENS) + 8, 25)
@@ -116,12 +116,12 @@ def test_with_a_large_mean_the_model_is_as_good_as_the_recipe_that_was_judged(ce
     assert_whole(compiled)
     recipe = compiled._job.recipe
     assert recipe.rescalings
-    fresh, runner = samples(TOKENS, 16, seed=7), recipe.runner()
+    fresh, runner = samples(TOKENS, 128, seed=7), recipe.runner()
     want, got = (
         torch.cat([run(x)[0] for x in fresh]) for run in (lambda x: [model(*x)], lambda x: runner(x, recipe.observe))
     )
     judged = float(20 * torch.log10(want.norm() / (want - got).norm()))
-    assert decibels(model, compiled, TOKENS) == pytest.approx(judged, abs=0.7)
+    assert decibels(model, compiled, TOKENS, 128) == pytest.approx(judged, abs=0.7)
 
 
 def test_an_export_script_lowers_the_same_graph():

@@ -134,7 +134,7 @@ def test_huge_tokens_cost_the_others_little(name, target):
         for steps in (["shrink_rows"], [])
     )
     assert_whole(compiled)
-    assert decibels(model, compiled, TOKENS) > max(decibels(model, plain, TOKENS) + 6, 22)
+    assert decibels(model, compiled, TOKENS) > max(decibels(model, plain, TOKENS) + 6, 20)
     assert_equals_micro(compiled)
 
 

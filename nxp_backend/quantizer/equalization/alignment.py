@@ -20,7 +20,7 @@ from ..scheme import QuantizationGroup
 from ..subsets import Subset
 from ..work import affordable
 from .channels import PINNED
-from .noise import NoiseModel
+from .noise import NEGLIGIBLE_NOISE, NoiseModel
 
 _LOWEST = -3
 _FACTORS = 1.06 ** torch.arange(_LOWEST, 16.0)  # twice as many gained 0.1 dB on MobileNetV3-Small
@@ -66,11 +66,12 @@ def aligned(
             effects = F.embedding_bag(indices, errors[node], mode="sum", per_sample_weights=weights)
             losses[node] += (effects.T * step.flatten()) ** 2 / len(samples)
     totals = torch.zeros(len(_FACTORS), channels.count)
+    caution = _LEAST_RISK + (NEGLIGIBLE_NOISE / max(model.total(gains), NEGLIGIBLE_NOISE)) ** 2
     for node, loss in losses.items():
         predicted = model.profile.sensitivity[node] * steps[node].flatten() ** 2 / 12
         seen = max(places(node), _FEWEST_PLACES) * len(calibration.data)
         tail = _TAIL_RISK * calibration.tail_index(node) ** 4 / seen * loss[-_LOWEST]
-        risk = _LEAST_RISK * predicted * _FACTORS[:, None] ** 2 + tail * _FACTORS[:, None] ** 4
+        risk = caution * predicted * _FACTORS[:, None] ** 2 + tail * _FACTORS[:, None] ** 4
         totals.index_add_(1, channels.of(node), loss + risk)
     return gains.where(~is_tuned | (totals.amax(0) == 0), gains * _FACTORS[totals.argmin(0)])
 

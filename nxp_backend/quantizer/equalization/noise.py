@@ -17,6 +17,8 @@ from ..scheme import QuantizationGroup, Scheme
 from .channels import PINNED, Channels
 from .profile import Profile
 
+# Below this much noise, 30 dB, nothing is worth a cycle, a byte or the risk of clipping.
+NEGLIGIBLE_NOISE = 1e-3
 _POWER, _RANGE_POWER = 8, 20  # of the norms that stand for the largest weight, and for the end of a range
 _LEFT_BY_ROUNDING = 0.25  # of the weights' noise, once their errors make up for each other
 _MOST_ROUNDS = 100

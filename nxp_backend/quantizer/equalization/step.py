@@ -22,13 +22,11 @@ from .alignment import aligned
 from .blocks import ties_for_tables
 from .channels import PINNED, Channels
 from .headroom import with_headroom
-from .noise import NoiseModel
+from .noise import NEGLIGIBLE_NOISE, NoiseModel
 from .profile import profile
 from .propagation import trace_channels
 from .rescaling import rescalings
 
-# Below this much noise, 30 dB, nothing is worth a cycle or a byte.
-_NEGLIGIBLE_NOISE = 1e-3
 _LEAST_SHARE = 0.005  # of all the noise
 _LEAST_CUT = 0.6  # of the noise that a change touches
 _BYTES_PER_SCALE = 20  # in the file and in TFLite Micro's arena
@@ -90,11 +88,12 @@ def _extra_operators(channels: Channels) -> Iterator[_ExtraOperators]:
     pinned = torch.tensor(PINNED)
     yield from (_ExtraOperators(channels.of(first_input(gate)), pinned, [gate]) for gate in channels.gates)
     for node, (x, factors) in channels.excitations.items():
-        numbers, plain = (channels.of(node), channels.of(factors)), (channels.of(x), channels.of(factors) * PINNED)
-        yield _ExtraOperators(torch.cat(numbers), torch.cat(plain), [factors])
+        numbers = torch.stack(torch.broadcast_tensors(*map(channels.of, (node, factors, x))))
+        yield _ExtraOperators(numbers[:2].flatten(), torch.cat([numbers[2], numbers[1] * PINNED]), [factors])
     for node in channels.averages:
         x = first_input(node)  # it is read, and so are as many weights
-        yield _ExtraOperators(channels.of(node), channels.of(x), [x, x])
+        own, given = torch.broadcast_tensors(channels.of(node), channels.of(x))
+        yield _ExtraOperators(own, given, [x, x])
     streams = defaultdict(list)  # all the norms of a residual stream stand or fall together
     for node in (*channels.statistics, *channels.spreads):
         x = next(source for source in node.all_input_nodes if source is not channels.spreads.get(node))
@@ -150,4 +149,4 @@ class _CostBenefit:
         """`is_made` if the model's total already has the change in it."""
         saved = before - after
         left = self.total if is_made else self.total - saved
-        return left + saved > _NEGLIGIBLE_NOISE and saved > max(_LEAST_CUT * before, left * max(_LEAST_SHARE, cost))
+        return left + saved > NEGLIGIBLE_NOISE and saved > max(_LEAST_CUT * before, left * max(_LEAST_SHARE, cost))

@@ -26,11 +26,16 @@ from .finding import Stream, convolution_behind, find_streams, residual_norms
 
 # Where no layer can take the rotation, one is added. BERT, whose norms scale the stream itself, needs a sixth more.
 _MOST_ADDED = 0.25
+# Spread out, channels with this share of the power would still cost the others 7 dB. A scale for each costs nothing.
+_OUTLIER, _MOST_IN_OUTLIERS = 16, 0.8
 _SAMPLES = 8
 
 
-def rotate_streams(given: GraphModule, data: Subset, keep: KeepOnCpu) -> GraphModule:
-    """A rotated copy, or the module itself if it has no stream or that would cost too much."""
+def rotate_streams(given: GraphModule, data: Subset, keep: KeepOnCpu, equalizes: bool = False) -> GraphModule:
+    """A rotated copy, or the module itself if it has no stream or that would cost too much.
+
+    If the quantizer later `equalizes`, it is left the streams that consist of little but a few channels.
+    """
     if not residual_norms(Constants(given), keep):
         return given
     module = copied(given)[0]
@@ -42,15 +47,17 @@ def rotate_streams(given: GraphModule, data: Subset, keep: KeepOnCpu) -> GraphMo
     if _work(editor.added) > _MOST_ADDED * _work(layers - editor.added):
         return given
     moments = _moments(module, [norm for stream, *_ in bounded for norm in stream.norms], data.spread(_SAMPLES))
-    for stream, writers, readers in bounded:
-        basis = _even_basis([moments[norm] for norm in stream.norms], stream.width)
+    totals = [torch.stack([moments[n] for n in s.norms if len(moments[n]) == s.width]).sum(0) for s, *_ in bounded]
+    chosen = [(*each, total) for each, total in zip(bounded, totals) if not (equalizes and _is_lopsided(total))]
+    for stream, writers, readers, total in chosen:
+        basis = _even_basis(total)
         can_centre = _ignores_means(stream)
         editor.rotate(writers, readers, basis, _centred(basis) if can_centre else basis)
         for norm in stream.norms if can_centre else ():
             given_eps = arguments(norm)["eps"]
             retarget(norm, aten.rms_norm.default, first_input(norm), [stream.width], None, given_eps)
     remove_dead_nodes(module)
-    return module
+    return module if chosen else given
 
 
 def _work(layers: set[Node]) -> int:
@@ -92,9 +99,14 @@ def _moments(module: GraphModule, norms: Sequence[Node], samples: Subset) -> dic
     return moments
 
 
-def _even_basis(moments: Sequence[torch.Tensor], width: int) -> torch.Tensor:
+def _is_lopsided(moments: torch.Tensor) -> bool:
+    powers = moments.diagonal()
+    return bool(powers[powers > _OUTLIER * powers.median()].sum() > _MOST_IN_OUTLIERS * powers.sum())
+
+
+def _even_basis(moments: torch.Tensor) -> torch.Tensor:
     """Spreads each principal direction over all the channels, and leaves the direction of the mean where it is."""
-    total = _centred(_centred(sum((m for m in moments if len(m) == width), torch.zeros(width, width)).double()).T)
+    total, width = _centred(_centred(moments.double()).T), len(moments)
     directions = torch.linalg.eigh(total - (1 + total.trace()) / width).eigenvectors  # so the mean's comes first
     angles = torch.outer(*[torch.arange(width).double()] * 2) * (2 * math.pi / width)
     hartley = (angles.cos() + angles.sin()) / width**0.5
