@@ -7,6 +7,7 @@ import random
 from dataclasses import replace
 
 from nxp_backend.ir import Builder, Graph, Tensor
+from nxp_backend.ir.ops import WEIGHTED
 
 
 def among_moves(single: Graph, seed: int | str) -> Graph:
@@ -14,9 +15,11 @@ def among_moves(single: Graph, seed: int | str) -> Graph:
     made = {x: _made_by_moves(b, rng, x, x.shape) for x in single.inputs}
     y = b.append(replace(node, inputs=tuple(made.get(x, x) for x in node.inputs)))
     outputs = [y] * (rng.random() < 0.2)
-    if rng.random() < 0.3:  # A compiler may also change constants in place, for one of the operators that share them.
-        twin = tuple(x if x.is_constant else b.input(x.shape, x.quantization, x.dtype) for x in node.inputs)
-        outputs.append(b.append(replace(node, inputs=twin, output=replace(node.output, name=""))))
+    if rng.random() < 0.3:  # A compiler may also confuse operators that share constants.
+        twin = [x if x.is_constant else b.input(x.shape, x.quantization, x.dtype) for x in node.inputs]
+        if node.op in WEIGHTED:
+            twin[2:] = (b.constant(-bias.values) for bias in twin[2:])
+        outputs.append(b.append(replace(node, inputs=tuple(twin), output=replace(node.output, name=""))))
     for _ in range(rng.randrange(3) if y.quantization and y.rank else 0):
         y = _moved(b, rng, y)
     return b.finish(y, *outputs)

@@ -134,6 +134,12 @@ def test_an_average_by_columns_rounds_as_a_pooling_does_at_every_tie(sides, zero
     assert_same(run_micro(write(graph), image), Simulator(shipped_file(graph)).run(image), "from Vela's output")
 
 
+def test_averages_that_differ_only_in_their_zero_points():
+    b = LayerBuilder()
+    images = [b.input((1, 6, 6, 16), Quantization.of(0.1, zero_point)) for zero_point in (-121, -120, 9)]
+    assert_ships_right(b.finish(*(b.windowed(Op.AVERAGE_POOL_2D, x, windows=[Window(6)] * 2) for x in images)))
+
+
 def test_a_depthwise_average_goes_by_columns_too():
     b = LayerBuilder()
     x = b.input((1, 9, 12, 40), SCALES[1])
@@ -168,6 +174,10 @@ MISCOMPILED = {
     "a dilated kernel, twice": lambda b, x: (
         b.conv(x(1), 4, Window(2, 1, 3)),
         b.like(b.nodes[0], x(1), *b.nodes[0].inputs[1:]),
+    ),
+    "equal layers but for the bias": lambda b, x: (
+        b.conv(x(1), 4),
+        b.like(b.nodes[0], x(1), b.nodes[0].inputs[1], b.constant(-b.nodes[0].inputs[2].values)),
     ),
     "a slice, then a product": lambda b, x: b.emit(
         Op.BATCH_MATMUL,
