@@ -12,7 +12,7 @@ from .accuracy.comparison import add_all
 from .accuracy.fidelity import MIN_SQNR_DB, OutputFidelity, Widening, shortfalls
 from .accuracy.measurement import as_arrays
 from .compiled import CompiledModel
-from .errors import BudgetError, FidelityError
+from .errors import BudgetError, FidelityError, spelled
 from .frontend.normalize import simplified
 from .frontend.samples import Samples
 from .fx.constants import copied
@@ -102,10 +102,10 @@ class Compilation:
         names = [layer.name for layer in worst if layer.operator not in ("input", "state")]
         remedies = {
             f"calibration data without the samples {far}, which lie far outside the rest": bool(far),
-            'effort="accurate"': options.effort == "fast",
-            'activations="auto"': options.activations == "int8",
-            'io="float", so that the first and last layers can be repaired': options.int8_io,
-            f"keep_on_cpu={list(dict.fromkeys(names))}": bool(names),
+            spelled("effort", "accurate"): options.effort == "fast",
+            spelled("activations", "auto"): options.activations == "int8",
+            f"{spelled('io', 'float')}, so that the first and last layers can be repaired": options.int8_io,
+            spelled("keep_on_cpu", list(dict.fromkeys(names))): bool(names),
             "more calibration data, typical and preprocessed as in training": True,
             "quantization-aware training": True,
         }
@@ -114,7 +114,7 @@ class Compilation:
             *(f"  {layer}" for layer in worst),
             "Try:",
             *(f"  {remedy}" for remedy, applies in remedies.items() if applies),
-            "To go on regardless, pass min_sqnr_db=None, and score the result with `evaluate`.",
+            f"To go on regardless, pass {spelled('min_sqnr_db', None)}, and score the result with `evaluate`.",
         ]
         error = FidelityError("\n".join(lines))
         error.compiled = compiled

@@ -1,5 +1,7 @@
 """Every way in which this package refuses to go on."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from .refusals import Code, Refusal
@@ -64,6 +66,19 @@ class ToolError(NxpError, RuntimeError):
 def first_line(error: Exception) -> str:
     """What another library's error says, to quote in one of ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _as_keyword(name: str, value: object) -> str:
+    return f'{name}="{value}"' if isinstance(value, str) else f"{name}={value}"
+
+
+# The command line spells options as its flags.
+SPELLING: ContextVar[Callable[[str, Any], str]] = ContextVar("spelling", default=_as_keyword)
+
+
+def spelled(name: str, value: object) -> str:
+    """An option of `compile` for a message, as the caller would write it."""
+    return SPELLING.get()(name, value)
 
 
 def require_choice(option: str, value: object, *choices: str) -> None:

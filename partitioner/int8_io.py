@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torch.fx import GraphModule, Node
 
-from ..errors import OptionError
+from ..errors import OptionError, spelled
 from ..fx.constants import remove_dead_nodes
 from ..fx.nodes import example, first_input, float_reason, is_float, origin, outputs, placeholders
 from ..fx.qdq import is_dequantize, is_quantize, quantization_of
@@ -65,4 +65,4 @@ def _refusal(
             if node.op == "call_function" and origin(node) in listed:
                 found.setdefault(getattr(float_reason(node), "code", None) is Code.IDLE, listed[origin(node)])
     cause = f"\n  {culprit}\n  {culprit.remedy}\nOr use" if (culprit := found.get(False) or found.get(True)) else " Use"
-    return OptionError(f'io="int8" needs {problem}.{cause} io="float".')
+    return OptionError(f"{spelled('io', 'int8')} needs {problem}.{cause} {spelled('io', 'float')}.")

@@ -2,13 +2,14 @@
 
 import json
 import os
-import re
+import shlex
 import sys
 import traceback
 import warnings
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, TextIO
 
@@ -18,7 +19,7 @@ from rich.text import Text
 from .. import errors, progress
 from ..report.layout import plain_json, printable
 from ..report.terminal import PLAIN_WIDTH
-from .arguments import COMPILE_OPTIONS, Exit
+from .arguments import Exit
 
 _EXITS: dict[type[BaseException], Exit] = {
     errors.ValidationError: Exit.CHECK_FAILED,
@@ -32,7 +33,6 @@ _EXITS: dict[type[BaseException], Exit] = {
     OSError: Exit.BAD_FILE,
     KeyboardInterrupt: Exit.INTERRUPTED,
 }
-_KEYWORD = re.compile(rf"`?\b({'|'.join(COMPILE_OPTIONS)}|min_sqnr_db|runtime|cpu)=[\"']?([\w-]+)[\"']?`?")
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,9 @@ Command = Callable[[Namespace, Note], Result]
 
 
 def execute(command: Command, options: Namespace) -> int:
+    (context := copy_context()).run(errors.SPELLING.set, _as_flags)
     with suppress(BrokenPipeError), _own_streams(mute=not options.verbose) as (out, err):
-        return _execute(command, options, _console(out), _console(err))
+        return context.run(_execute, command, options, _console(out), _console(err))
     return Exit.CLOSED_PIPE
 
 
@@ -92,7 +93,7 @@ def _warnings_as(note: Note) -> Iterator[None]:
 
     def show(message: Any, category: type[Warning], filename: str, *rest: Any) -> None:
         if category is UserWarning and filename.startswith(package):
-            note(_KEYWORD.sub(_as_flag, str(message)))
+            note(str(message))
         else:
             show_other(message, category, filename, *rest)
 
@@ -107,12 +108,13 @@ def _explain(error: BaseException) -> tuple[Exit, str]:
         return code, f"{type(error).__name__}: {error}\nThis is a bug in nxp-backend. --verbose shows where."
     if isinstance(error, OSError) and error.filename:
         return code, f"{error.filename}: {error.strerror}."
-    return code, "Interrupted." if code is Exit.INTERRUPTED else _KEYWORD.sub(_as_flag, str(error))
+    return code, "Interrupted." if code is Exit.INTERRUPTED else str(error)
 
 
-def _as_flag(keyword: re.Match[str]) -> str:
-    """The library's advice names keyword arguments."""
-    return f"--{keyword[1].removesuffix('_db').replace('_', '-')} {keyword[2].lower()}".removesuffix(" true")
+def _as_flags(name: str, value: object) -> str:
+    flag = f"--{name.removesuffix('_db').replace('_', '-')}"
+    values = value if isinstance(value, list) else ["none" if value is None else value]
+    return " ".join(f"{flag} {shlex.quote(str(each))}" for each in values)
 
 
 def _say(console: Console, label: str, style: str, message: str) -> None:

@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.overrides import TorchFunctionMode
 
-from ..errors import BudgetError, ModelError
+from ..errors import BudgetError, ModelError, spelled
 from ..fx.aliasing import may_be_view
 from ..fx.constants import Constants
 from ..fx.nodes import example, has_static_shape, is_float, operator_name, origin, tensor_inputs
@@ -79,7 +79,7 @@ def require_memory(module: GraphModule, target: Target, sram_budget: int | None,
     refusal = f"The model does not fit in {sram_budget or sram:,} bytes of SRAM on {target.name}."
     inputs = tensor_inputs(module.graph)
     if (size := sum(_values(n) * (1 if is_float(n) and not float_io else example(n).itemsize) for n in inputs)) > sram:
-        advice = ' With io="int8" they are much smaller.' * (float_io and any(map(is_float, inputs)))
+        advice = f" With {spelled('io', 'int8')} they are much smaller." * (float_io and any(map(is_float, inputs)))
         raise BudgetError(f"{refusal} Its inputs alone take {size:,}.{advice} {more}")
     for node in tensors:
         if node not in constants and not may_be_view(node) and _values(node) > TENSOR_FACTOR * sram:

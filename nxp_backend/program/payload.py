@@ -10,7 +10,7 @@ from functools import partial
 from typing import Self
 
 from .. import memory, passes, tflite, vendor
-from ..errors import BudgetError, FileFormatError, OptionError, ToolError, require_choice
+from ..errors import BudgetError, FileFormatError, OptionError, ToolError, require_choice, spelled
 from ..ir import Graph
 from ..targets import Target
 from .prefetch import SMALLEST_PIECE, prefetch_bytes, with_narrow_layers
@@ -82,7 +82,7 @@ def plan_partitions(
             return [_tiled_for_vela(*pair, target, goal, budget - buffers) for pair in zip(graphs, plans)]
         return _tiled(graphs, plans, target, goal, budget - buffers)
     except BudgetError as error:
-        advice = ' With io="int8" they are much smaller.' if goal.float_io else ""
+        advice = f" With {spelled('io', 'int8')} they are much smaller." if goal.float_io else ""
         share = f" {beside} take {buffers:,} of them.{advice}" * bool(buffers)
         raise BudgetError(
             f"The model does not fit in {budget:,} bytes of SRAM on {target.name}.{share} {error}"

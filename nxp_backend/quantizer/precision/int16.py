@@ -11,7 +11,7 @@ from torch.fx import Node
 from ...converters.driver import converter_of, refusal, rule_of, weights_of
 from ...converters.registry import Kind
 from ...converters.tables import WIDE_UNIT_INTERVAL
-from ...errors import OptionError
+from ...errors import OptionError, spelled
 from ...fx.nodes import aten, example, first_input, is_getitem, origin
 from ...ir import Activation, Op, Quantization, covering
 from ...progress import track
@@ -49,8 +49,8 @@ def mixed(recipe: Recipe, samples: Subset, target: Target, int8_io: bool) -> Rec
             left = sum(loss for each, loss in losses.items() if each not in chosen)
     if not chosen and total:
         warnings.warn(
-            f'activations="mixed" left every tensor in int8: {target.name} lacks int16 for the operators around the '
-            "sensitive ones.",
+            f"{spelled('activations', 'mixed')} left every tensor in int8: {target.name} lacks int16 for the "
+            "operators around the sensitive ones.",
             stacklevel=2,
         )
     return _with_int16(recipe, chosen, around)
@@ -65,7 +65,7 @@ def as_noted(recipe: Recipe, target: Target, int8_io: bool = False) -> Recipe:
     fixed = list(filter(is_fixed, noted))
     for nodes in [[node] for node in fixed if weights_of(node)] or [fixed]:
         if nodes and not around.widenable(nodes):
-            at_boundary = ', or io="int8" holds them to int8' * int8_io
+            at_boundary = f", or {spelled('io', 'int8')} holds them to int8" * int8_io
             raise OptionError(
                 f"precision asks for int16 in {origin(nodes[0])}, and {target.name} lacks int16 for that operator or "
                 f'those beside it{at_boundary}. Ask for "float" instead.'
