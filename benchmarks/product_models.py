@@ -26,7 +26,7 @@ class Product:
     """`score` takes any callable from one sample to its outputs, and gives 0 to 1."""
 
     model: nn.Module
-    calibration: list[Tensor]
+    calibration: list[Any]
     score: Callable[[Run], float]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from .accuracy.comparison import add_all
 from .accuracy.fidelity import MIN_SQNR_DB, OutputFidelity, Widening, shortfalls
@@ -26,6 +26,7 @@ from .quantizer.emission import emit
 from .quantizer.options import Options
 from .quantizer.pipeline import Job, run_again, run_steps
 from .quantizer.precision.notes import FixedPrecision
+from .quantizer.precision.repairs import Action
 from .quantizer.precision.rewriting import repaired
 from .quantizer.precision.search import Chosen, choose, is_worth_searching
 from .quantizer.precision.trials import Score
@@ -45,9 +46,9 @@ class Compilation:
 
     def best(self, module: GraphModule, samples: Samples) -> CompiledModel:
         quantized, reference, job = self._first(module, samples)
-        compiled = CompiledModel(self._lower(quantized), reference, job)
         if not job:
-            return compiled
+            return CompiledModel(self._lower(quantized), reference, None)
+        compiled, repairs = CompiledModel(self._lower(quantized), reference, job, _bargains(job)), list[Widening]()
         for _ in range(_MOST_ROUNDS if self.options.may_search else 0):
             judged = [
                 not each.is_dry_run or (self.options.min_sqnr_db or 0) > MIN_SQNR_DB for each in compiled.fidelity
@@ -58,9 +59,9 @@ class Compilation:
             if not (chosen := choose(job, partial(_judge, compiled, judged), score, is_whole)):
                 break
             job = run_again(job, repaired(job.module, (each.repair for each in chosen)).module)
-            widenings = (*compiled.widenings, *map(_described, chosen))
+            repairs += map(_described, chosen)
             try:
-                candidate = CompiledModel(self._lower(emit(job.recipe)), reference, job, widenings)
+                candidate = CompiledModel(self._lower(emit(job.recipe)), reference, job, [*repairs, *_bargains(job)])
             except BudgetError as error:
                 if missed := shortfalls(compiled.fidelity, self.options.min_sqnr_db):
                     raise BudgetError(f"In int8 it fits, but loses too much. {missed} Once repaired: {error}") from None
@@ -139,6 +140,16 @@ def _score(outputs: Sequence[OutputFidelity], judged: Sequence[bool]) -> Score:
 
 def _described(chosen: Chosen) -> Widening:
     repair = chosen.repair
-    places = map(origin, repair.nodes[:1] if repair.spread else repair.nodes)
-    names = dict.fromkeys(place.module or place.operator for place in places)
-    return Widening(tuple(names), repair.action.value, chosen.gain_db, repair.cycles)
+    return Widening(
+        _names(repair.nodes[:1] if repair.spread else repair.nodes), repair.action.value, chosen.gain_db, repair.cycles
+    )
+
+
+def _bargains(job: Job) -> list[Widening]:
+    return [
+        Widening(_names(each.operators), Action.INT16.value, gain_db, each.cycles) for each, gain_db in job.bargains
+    ]
+
+
+def _names(nodes: Sequence[Node]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(place.module or place.operator for place in map(origin, nodes)))

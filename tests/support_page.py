@@ -70,7 +70,7 @@ a converter is decomposed only where that refuses it.
 | `x[mask]` or `nonzero`, with a constant mask | Constant indices |
 | Slices of a concatenation that nothing else reads, even after reshapes and transposes | The parts themselves, each with its own scale |
 | A cast, scaling, mean and deviation of a uint8 input | [Folded into the first layer](inputs.md) |
-| Unmasked `scaled_dot_product_attention` over more than 64 keys | The values are centred, so that probabilities which round to zero cost less |
+| A softmax over more than 64 keys, times the values | [A softmax for each chunk of the row](transformers.md#long-rows-of-attention), so that small weights do not round to zero |
 
 ## Left on the CPU
 

@@ -94,7 +94,7 @@ class Comparison:
             if not is_quantity:
                 return agreement(expected[rows], got, self._indices)
             if self._is_features and is_mostly_padding(finite):
-                return padded_sqnr(finite, _errors(expected[rows], got), self._indices)
+                return padded_sqnr(finite, _errors(expected[rows], got))
             return sqnr(finite, _errors(expected[rows], got), self._indices, _LIMITS.get(self._step, ()))
 
         typical, unseen = figure(self._got), figure(self._held_back)

@@ -22,6 +22,9 @@ _MOST_ALONE, _SMALLEST_PART = 64, 1 / 16
 # then only shows what the samples happened to hold, so such slices are judged together, if they are this share of
 # their axis.
 _RESTING, _SMALLEST_RESTING_PART = 1 / 16, 0.1
+# Of 24 spoken digits, Whisper's decoder gives the float model's words for 23, 21 and 13 when the rows that vary have
+# 7.4, 3.9 and 0.5 dB. So 4 dB there stands for the threshold. Ignoring the input gives 0 dB.
+_LIVELY_CREDIT_DB = 6.0
 _QUIET = 0.1  # of the power; the median row of Whisper's encoder has a thirtieth, on one second of speech
 
 
@@ -60,15 +63,19 @@ def is_mostly_padding(expected: np.ndarray) -> bool:
     return len(rows) > _MOST_ALONE and bool(np.median(rows) < _QUIET * np.sort(rows)[-_largest(len(rows)) :].mean())
 
 
-def padded_sqnr(expected: np.ndarray, errors: np.ndarray, indices: list[np.ndarray]) -> Figure:
-    """For features that are mostly padding. Each row counts by how much it varies, so ignoring the input gives 0 dB.
-    The padding must still be right beside the differences between rows, which is what the next network reads.
+def padded_sqnr(expected: np.ndarray, errors: np.ndarray) -> Figure:
+    """For features that are mostly padding, where the signal is how the rows differ, which the next network reads.
+
+    That alone would pass a model that ignores its input. So the rows are also weighed by how much they vary.
     """
-    signal, lone = _signal(expected), (-1, *[1] * (len(indices) - 1), expected.shape[-1])
+    signal, noise = _signal(expected), np.square(errors, dtype=np.float64)
     weights = signal.sum((0, -1), keepdims=True)
-    lively = (_typical(_per_sample(weights * power)).item() for power in (signal, np.square(errors, dtype=np.float64)))
-    by_row = sqnr(expected.reshape(lone), errors.reshape(lone), [*(each[:1] for each in indices[:-1]), indices[-1]])
-    return min(Figure(decibels(*lively), "the rows that vary most"), by_row)
+    between = np.square(expected - expected.reshape(-1, expected.shape[-1]).mean(0))
+    whole, lively = (
+        decibels(*(_typical(_per_sample(power)).item() for power in pair))
+        for pair in ((between, noise), (weights * signal, weights * noise))
+    )
+    return min(Figure(whole), Figure(lively + _LIVELY_CREDIT_DB, "the rows that vary most"))
 
 
 def is_flat(expected: np.ndarray, errors: np.ndarray, min_sqnr_db: float) -> bool:

@@ -23,6 +23,7 @@ from .guards import fall_back_to_float
 from .held_back import FEWEST_SAMPLES, Closeness, held_back_count, split
 from .layers import find_layers
 from .options import Options
+from .precision.bargains import Bargain, find_bargain
 from .precision.int16 import as_noted, mixed
 from .recipe import Recipe, plain
 from .rounding import compensated
@@ -36,6 +37,7 @@ from .wide_norms import even_out_norms
 # Headroom for unseen data costs a little on data like the calibration's, and is worth that much. But the fewer the
 # samples, the less a channel's range can be trusted, and with a handful equalization has to win clearly.
 _HEADROOM_DB, _DOUBT_DB = 1.5, 6.0
+_NOISY_DB, _LEAST_GAIN_DB = 20.0, 0.5  # for int16 that nobody asked for
 _GOOD_DB = 36.0  # rounding the outputs alone leaves little more, so the later steps stop here
 
 
@@ -47,6 +49,7 @@ class Job:
     ) -> None:
         self.module, self.constants, self.target, self.options = module, Constants(module), target, options
         self.calibration: Calibration = calibrate(module, data, far)
+        self.bargains = list[tuple[Bargain, float]]()  # with the dB that it gained
         self.held_back: Subset | None = None  # set once a step is fitted to the other samples
 
     @cached_property
@@ -113,6 +116,10 @@ def widen(job: Job) -> None:
     if job.options.activations == "mixed":
         samples = job.fit if job.held_back else job.calibration.data
         job.recipe = mixed(job.recipe, samples, job.target, job.options.int8_io)
+    elif job.options.activations == "auto" and job.held_back and (before := job.closeness_db(job.recipe)) < _NOISY_DB:
+        bargain = find_bargain(job.recipe, job.fit, job.target, job.options.int8_io)
+        if bargain and (gain_db := job.closeness_db(bargain.recipe) - before) > _LEAST_GAIN_DB:
+            job.recipe, job.bargains = bargain.recipe, [(bargain, gain_db)]
 
 
 def tune(job: Job) -> None:

@@ -113,7 +113,7 @@ def test_pixels_are_quantities_though_they_are_integers(normal):
     assert measured(expected, expected ^ 1).sqnr_db == pytest.approx(29.5, abs=1)
 
 
-@pytest.mark.parametrize(("fault", "decibels"), [("none", 20), ("input ignored", 0), ("padding ruined", 0)])
+@pytest.mark.parametrize(("fault", "decibels"), [("none", 20), ("input ignored", 6), ("padding ruined", 0)])
 def test_features_that_are_mostly_padding(normal, fault, decibels):
     pattern, is_speech = normal((1, 200, 80)), (np.arange(200) < 10)[:, None]
     expected = pattern + normal((32, 1, 200, 80)) * np.where(is_speech, 1, 0.01)

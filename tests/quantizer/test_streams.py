@@ -1,5 +1,7 @@
 """Transformers: the rotated stream, huge tokens, and long rows of attention."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,6 +14,8 @@ from nxp_backend.fx.functional import functionalized
 from nxp_backend.fx.nodes import aten, family
 from nxp_backend.fx.runner import Runner
 from nxp_backend.partitioner.options import KeepOnCpu
+from nxp_backend.quantizer import pipeline
+from nxp_backend.quantizer.precision import bargains
 from nxp_backend.quantizer.streams.heavy_rows import shrink_rows
 from nxp_backend.quantizer.streams.rotation import rotate_streams
 from nxp_backend.quantizer.subsets import Subset
@@ -78,6 +82,20 @@ class Branches(nn.Module):
         return (self.head(ends[0]), *ends[1:]) if isinstance(ends, tuple) else self.head(ends)
 
 
+class WrittenOut(nn.LayerNorm):
+    def __init__(self, body, width):
+        super().__init__(width)
+        self.body = body
+        nn.init.uniform_(self.weight, 0.5, 1.5), nn.init.normal_(self.bias, 0, 0.1)
+
+    def forward(self, x):
+        return self.body(x, x.mean(-1, keepdim=True), self.weight, self.bias)
+
+
+def written_out(body):
+    return Branches(norm=partial(WrittenOut, body))
+
+
 TOKEN = torch.linspace(-0.2, 0.4, WIDTH).view(1, 1, WIDTH)
 # Each with whether its layer norms lose their means.
 STREAMS = {
@@ -85,6 +103,12 @@ STREAMS = {
     "norm last": (encoder(False, "relu"), False),
     "class token": (Branches(lambda x: torch.cat([TOKEN, x], 1) + TOKEN.flip(2), lambda x: x[:, 0]), True),
     "rms": (Branches(norm=nn.RMSNorm), True),
+    "as in Llama": (written_out(lambda x, _, w, b: w * (x * (x.pow(2).mean(-1, True) + 1e-6).rsqrt())), True),
+    "as in BERT": (
+        written_out(lambda x, m, w, b: (x - m) / ((x - m).pow(2).mean(-1, True) + 1e-6).sqrt() * w + b),
+        True,
+    ),
+    "with var": (written_out(lambda x, m, w, b: (x - m) * (x.var(-1, False, True) + 1e-5).rsqrt() * w + b), True),
     "written by an activation": (Branches(F.gelu, lambda x: x.mean(1)), True),
     "also returned": (Branches(end=lambda x: (x, x)), False),
     "read channel by channel": (Branches(end=lambda x: (x, x[..., :5].relu())), False),
@@ -189,3 +213,17 @@ def test_a_padded_encoder_is_judged_on_the_rows_that_vary():
     compiled = nxp_backend.compile(model, data, effort="fast")
     assert_whole(compiled)
     assert compiled.fidelity[0].sqnr_db > 20
+
+
+def test_a_noisy_transformer_gets_int16_where_it_adds_no_time(monkeypatch):
+    monkeypatch.setattr(pipeline, "_NOISY_DB", torch.inf)
+    monkeypatch.setattr(bargains, "_MOST_CYCLES", 0.5)
+    model, data = STREAMS["norm last"][0], samples(TOKENS, 24)
+    narrow, compiled = (
+        nxp_backend.compile(model, data, "imx93", activations=each, leave_out=["tune"]) for each in ("int8", "auto")
+    )
+    assert_whole(compiled)
+    assert [each.change for each in compiled.widenings] == ["in int16"] and not narrow.widenings
+    assert decibels(model, compiled, TOKENS, 64) > decibels(model, narrow, TOKENS, 64) + 0.5
+    assert_equals_micro(compiled)
+    compiled.validate(data[:1])

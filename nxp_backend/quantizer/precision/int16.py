@@ -22,6 +22,7 @@ from ..gradients import probe
 from ..recipe import Recipe
 from ..scheme import QuantizationGroup
 from ..subsets import Subset
+from ..work import affordable
 from .notes import bits_of, is_fixed
 
 _PROBED_SAMPLES = 16
@@ -37,7 +38,7 @@ def can_mix(target: Target) -> bool:
 
 def mixed(recipe: Recipe, samples: Subset, target: Target, int8_io: bool) -> Recipe:
     around = Surroundings(recipe, target, int8_io)
-    losses = _losses(recipe, samples.spread(_PROBED_SAMPLES))
+    losses = rounding_losses(recipe, samples)
     left = total = sum(losses.values())
     chosen: set[QuantizationGroup] = set()
     for group in sorted(losses, key=lambda group: -losses[group]):
@@ -53,7 +54,7 @@ def mixed(recipe: Recipe, samples: Subset, target: Target, int8_io: bool) -> Rec
             "operators around the sensitive ones.",
             stacklevel=2,
         )
-    return _with_int16(recipe, chosen, around)
+    return with_int16(recipe, chosen, around)
 
 
 def as_noted(recipe: Recipe, target: Target, int8_io: bool = False) -> Recipe:
@@ -70,10 +71,10 @@ def as_noted(recipe: Recipe, target: Target, int8_io: bool = False) -> Recipe:
                 f"precision asks for int16 in {origin(nodes[0])}, and {target.name} lacks int16 for that operator or "
                 f'those beside it{at_boundary}. Ask for "float" instead.'
             )
-    return _with_int16(recipe, around.widenable(noted), around)
+    return with_int16(recipe, around.widenable(noted), around)
 
 
-def _with_int16(recipe: Recipe, chosen: set[QuantizationGroup], around: "Surroundings") -> Recipe:
+def with_int16(recipe: Recipe, chosen: set[QuantizationGroup], around: "Surroundings") -> Recipe:
     operators = {node for group in chosen for node in around.operators[group]}
     # Between two int16 operators, int8 would only cost two conversions.
     chosen |= {s for s in recipe.scheme.groups if around.operators[s] <= operators and around.allows(s)}
@@ -92,8 +93,11 @@ def _widened(group: QuantizationGroup, narrow: Quantization) -> Quantization:
     return WIDE_UNIT_INTERVAL if group.fixed else covering(2 * low, 2 * high, bits=16)
 
 
-def _losses(recipe: Recipe, samples: Subset) -> dict[QuantizationGroup, float]:
-    losses = dict.fromkeys(recipe.scheme.groups, 0.0)
+def rounding_losses(recipe: Recipe, samples: Subset) -> dict[QuantizationGroup, float]:
+    losses, samples = (
+        dict.fromkeys(recipe.scheme.groups, 0.0),
+        samples.spread(affordable(recipe.module, _PROBED_SAMPLES)),
+    )
     for values, gradients in track(probe(recipe.module, samples), "Choosing int16 tensors", len(samples)):
         for tensor, group in recipe.scheme.group_of.items():
             if tensor in values:
@@ -138,11 +142,7 @@ class Surroundings:
 
     def _runs_in_int16(self, node: Node) -> bool:
         constants, found = self.recipe.constants, converter_of(node)
-        if (
-            found is None
-            or bits_of(node) == 8
-            or any(operand in constants for operand in self.recipe.scheme.operands[node])
-        ):
+        if found is None or bits_of(node) == 8:
             return False
         if (
             rule_of(node).kind is Kind.CLAMPS

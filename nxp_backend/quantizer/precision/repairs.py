@@ -58,7 +58,7 @@ class Repair:
 
 def total_cycles(recipe: Recipe, target: Target) -> int:
     calls = [n for n in recipe.module.graph.nodes if n.op == "call_function" and n not in recipe.constants]
-    return sum(_on_npu([n], target) if n in recipe.scheme.operands else _on_cpu([n]) for n in calls)
+    return sum(on_npu([n], target) if n in recipe.scheme.operands else _on_cpu([n]) for n in calls)
 
 
 def find_repairs(recipe: Recipe, target: Target, samples: Subset, use_int16: bool) -> list[Repair]:
@@ -80,7 +80,7 @@ def find_repairs(recipe: Recipe, target: Target, samples: Subset, use_int16: boo
         cycles = _on_cpu(nodes) + _PER_VALUE * values + _PER_NPU_CALL * (not at_an_end)
         repairs.append(Repair(Action.LAYER if is_layer else Action.FLOAT, nodes, cycles, at_an_end))
         if widens := around and not bits_of(first) and around.widenable(nodes):
-            repairs.append(Repair(Action.INT16, nodes, _on_npu(nodes, target) + values, at_an_end))
+            repairs.append(Repair(Action.INT16, nodes, on_npu(nodes, target) + values, at_an_end))
         if first not in spreads:
             continue
         entering, leaving = spreads[first]
@@ -89,7 +89,7 @@ def find_repairs(recipe: Recipe, target: Target, samples: Subset, use_int16: boo
         if leaving.is_uneven:
             repairs.append(Repair(Action.OUTPUT, nodes, _detour(first, finishes), finishes, leaving))
         if not widens and not bits_of(first) and entering.is_mostly_small:
-            cycles = _on_npu(nodes, target) + _detour(first_input(first), starts) + _detour(first, finishes)
+            cycles = on_npu(nodes, target) + _detour(first_input(first), starts) + _detour(first, finishes)
             repairs.append(Repair(Action.SPLIT, nodes, cycles, at_an_end, entering))
     return sorted(
         repairs, key=lambda repair: (repair.action is not Action.SPECTRUM, repair.action is Action.LAYER, repair.cycles)
@@ -192,5 +192,5 @@ def _on_cpu(nodes: Sequence[Node]) -> int:
     return sum(_PER_OPERATOR + _PER_VALUE * size + _PER_MULTIPLY_ADD * products for size, products in _work(nodes))
 
 
-def _on_npu(nodes: Sequence[Node], target: Target) -> int:
+def on_npu(nodes: Sequence[Node], target: Target) -> int:
     return sum(max(size, products) // target.macs_per_cycle + size // 4 for size, products in _work(nodes))

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from ...frontend.driver import set_parameters
+from ...frontend.driver import apply, set_parameters
 from ...frontend.rewrites import affine_of, has_own_weights, linear_readers, parameters_of, take_affine, without_affine
-from ...frontend.rows import commutes, each_row
+from ...frontend.rows import NORMS, commutes, each_row
 from ...fx.constants import Constants, copied, remove_dead_nodes
 from ...fx.nodes import arguments, aten, example, family, first_input, retarget
 from ...fx.runner import Runner
@@ -23,6 +23,7 @@ from ...partitioner.options import KeepOnCpu
 from ...progress import track
 from ..subsets import Subset
 from .finding import Stream, convolution_behind, find_streams, residual_norms
+from .spellings import SPELLINGS
 
 # Where no layer can take the rotation, one is added. BERT, whose norms scale the stream itself, needs a sixth more.
 _MOST_ADDED = 0.25
@@ -36,15 +37,16 @@ def rotate_streams(given: GraphModule, data: Subset, keep: KeepOnCpu, equalizes:
 
     If the quantizer later `equalizes`, it is left the streams that consist of little but a few channels.
     """
-    if not residual_norms(Constants(given), keep):
+    if not any(family(node) in NORMS | {aten.rsqrt, aten.sqrt} for node in given.graph.nodes):
         return given
     module = copied(given)[0]
     editor = _Editor(Constants(module), keep)
+    apply(SPELLINGS, editor.constants, keep)
     for norm in residual_norms(editor.constants, keep):
         editor.split_off_affine(norm)
     bounded = [(stream, *editor.bound(stream)) for stream in find_streams(editor.constants, keep)]
     layers = {layer for _, writers, readers in bounded for layer in (*writers, *readers)}
-    if _work(editor.added) > _MOST_ADDED * _work(layers - editor.added):
+    if not bounded or _work(editor.added) > _MOST_ADDED * _work(layers - editor.added):
         return given
     moments = _moments(module, [norm for stream, *_ in bounded for norm in stream.norms], data.spread(_SAMPLES))
     totals = [torch.stack([moments[n] for n in s.norms if len(moments[n]) == s.width]).sum(0) for s, *_ in bounded]
