@@ -10,7 +10,7 @@ from .layers import multiply_adds
 
 # In multiply-adds, of which a core does about 5e10 in a second.
 _PER_VALUE, _PER_OPERATOR = 60, 1e6
-_PROBING = 1e11  # all the samples that a step asks for, up to a model of DeiT-tiny's size
+_BUDGET = 1e11  # for one step: 85 samples of MobileNetV2, or 30 of DeiT-tiny
 _FEWEST = 4
 
 
@@ -22,5 +22,5 @@ def work_of(module: GraphModule) -> float:
     return _PER_OPERATOR * len(calls) + sum(_PER_VALUE * example(node).numel() + multiply_adds(node) for node in sized)
 
 
-def affordable(module: GraphModule, wanted: int, budget: float = _PROBING) -> int:
+def affordable(module: GraphModule, wanted: int, budget: float = _BUDGET) -> int:
     return min(wanted, max(int(budget / max(work_of(module), 1)), _FEWEST))

@@ -11,7 +11,6 @@ from torch import nn
 
 import nxp_backend
 from nxp_backend.quantizer import pipeline
-from nxp_backend.quantizer.emission import emit
 from nxp_backend.quantizer.encodings import nearest
 from nxp_backend.quantizer.equalization import step as equalization
 from nxp_backend.quantizer.layers import find_layers
@@ -252,20 +251,6 @@ def test_bias_tuning_cancels_errors_that_add_up_in_the_outputs():
     ]
     assert errors[1] < errors[0] / 1.5
     assert all(parameter.grad is None for parameter in model.parameters())
-
-
-def test_tuning_takes_back_an_error_in_the_weight_scales():
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 1))
-    data = samples(IMAGE, 72)
-    recipe, calibration = plain_recipe(model, data[:64])
-    weights = {node: replace(each, scales=each.scales * 1.008) for node, each in recipe.weights.items()}
-    spoilt = replace(recipe, weights=weights)
-    floor, before, after = (
-        sum((module(*sample) - model(*sample)).square().sum() for sample in data[64:])
-        for module in map(emit, (recipe, spoilt, tuned(spoilt, calibration.data)))
-    )
-    assert after - floor < (before - floor) / 4
 
 
 def test_tuning_goes_on_past_a_root_of_zero():

@@ -25,7 +25,6 @@ from .noise import NEGLIGIBLE_NOISE, NoiseModel
 _LOWEST = -3
 _FACTORS = 1.06 ** torch.arange(_LOWEST, 16.0)  # twice as many gained 0.1 dB on MobileNetV3-Small
 _PARTS = 64  # of a step, to which a value is known. Finer parts move a channel's loss by a few percent
-_WORK = 1e11
 _FEWEST_PLACES = 32  # for each channel in a sample, or no errors add up
 # What clipping adds on unseen data, for each unit of rounding noise. MobileNetV3-Small does best with little, and
 # EfficientNet-B0, whose last small images have heavy tails, loses 0.7 dB with none.
@@ -56,7 +55,7 @@ def aligned(
     steps = {node: encodings[scheme.group_of[node]].scale / gains[channels.numbers[node]].float() for node in tensors}
     errors = {node: _errors(encodings[scheme.group_of[node]]) for node in tensors}
     losses = {node: torch.zeros(len(_FACTORS), len(channels.of(node))) for node in tensors}
-    samples = fit.spread(affordable(module, len(fit), _WORK))
+    samples = fit.spread(affordable(module, len(fit)))
     for values, gradients in track(probe(module, samples), "Tuning each channel", len(samples)) if tensors else ():
         for node, step in steps.items():
             numbers, reach = channels.numbers[node], len(errors[node]) // 2
