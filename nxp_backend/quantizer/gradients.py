@@ -152,12 +152,8 @@ def goal_values(
 
 
 def power_of_goals(module: GraphModule, samples: Iterable[Sequence[torch.Tensor]]) -> dict[Node, float]:
-    few = islice(samples, affordable(module, 8))
-    return powers_of(list(map(goal_values(Runner(module), goals(module)), few)))
-
-
-def powers_of(results: Sequence[Values]) -> dict[Node, float]:
     """For one sample, and about the mean, which carries no news. Goals that are always zero are left out."""
+    results = list(map(goal_values(Runner(module), goals(module)), islice(samples, affordable(module, 8))))
     powers = {}
     for goal in results[0]:
         joined = torch.cat([each[goal].flatten() for each in results]).nan_to_num(0, 0, 0).double()

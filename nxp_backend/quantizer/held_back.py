@@ -5,7 +5,7 @@ from torch.fx import GraphModule
 
 from ..fx.runner import Runner, run_seeded
 from ..progress import track
-from .gradients import error_power, goal_values, goals, powers_of
+from .gradients import error_power, goal_values, goals
 from .recipe import Recipe
 from .subsets import Subset
 from .work import affordable
@@ -33,7 +33,7 @@ class Closeness:
             goal_values(Runner(module), goals(module)),
         )
         self._expected = [run_seeded(number, exact, sample) for number, sample in enumerate(self._samples)]
-        self._powers = powers_of(self._expected)
+        self._powers = {goal: _variation([each[goal] for each in self._expected]) for goal in self._expected[0]}
 
     def __call__(self, recipe: Recipe) -> float:
         rounded = goal_values(recipe.runner(), self._powers, recipe.observe)
@@ -41,6 +41,14 @@ class Closeness:
         for number, sample in enumerate(track(self._samples, "Checking on held-back samples")):
             expected, got = self._expected[number], run_seeded(number, rounded, sample)
             noises += torch.tensor(
-                [error_power(expected[goal], got[goal]) / each for goal, each in self._powers.items()]
+                [error_power(expected[goal], got[goal]) / each for goal, each in self._powers.items()],
+                dtype=torch.float64,
             )
-        return -10 * float((noises / len(self._samples)).clamp(1e-30, 1e30).log10().sum()) / max(len(noises), 1)
+        return -10 * float((noises / len(self._samples)).clamp(1e-30, 1e300).log10().sum()) / max(len(noises), 1)
+
+
+def _variation(values: list[torch.Tensor]) -> float:
+    """From sample to sample, or a model whose outputs have offsets would seem good enough to stop early."""
+    if len({value.shape for value in values}) > 1:
+        return 1e-30
+    return max(float(torch.stack(values).nan_to_num(0, 0, 0).double().var(0).sum()), 1e-30)

@@ -373,3 +373,13 @@ def test_any_step_can_be_left_out():
     assert compiled_for(model, leave_out={*names} - {"equalize"}, min_sqnr_db=None).partitions[0].tflite != fast
     with pytest.raises(nxp_backend.OptionError, match="'tune', not 'tuning'"):
         compiled_for(model, leave_out=["tuning"])
+
+
+@pytest.mark.parametrize(("offsets", "is_tuned"), [(0, False), (300, True)])
+def test_only_a_model_that_is_good_stops_early(offsets, is_tuned, monkeypatch):
+    calls, model = [], nn.Linear(8, 2).eval()
+    model.bias.data = torch.tensor([-1.0, 1]) * offsets
+    monkeypatch.setattr(pipeline, "tuned", lambda recipe, *_: calls.append(recipe) or recipe)
+    data = [torch.rand(1, 8) - 0.5 for _ in range(64)]
+    nxp_backend.compile(model, data, activations="int8", min_sqnr_db=None)
+    assert bool(calls) == is_tuned

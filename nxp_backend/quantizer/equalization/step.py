@@ -122,12 +122,7 @@ class _CostBenefit:
             again = [self.model.groups.index(self.model.scheme.group_of[node]) for node in extra.rounded_again]
             touched, cost = before != after, sum(example(n).numel() for n in extra.worked_on) / self.activation_bytes
             left = after[touched].sum() + after[again].sum()
-            if not self._pays(
-                float(before[touched].sum()),
-                float(left),
-                cost,
-                is_made=True,
-            ):
+            if not self._pays(float(before[touched].sum()), float(left), cost, is_made=True):
                 self.gains = tied
                 yield extra.numbers, extra.otherwise
 
