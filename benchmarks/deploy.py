@@ -54,7 +54,7 @@ def measure(name: str, folder: Path) -> list[object]:
     start = time.perf_counter()
     delegated = nxp_backend.write_board_files(pte, folder)
     seconds = time.perf_counter() - start
-    assert read(delegated.files[0]).methods["forward"].other_delegates == ("EthosUBackend",)
+    assert read(delegated.files[0]).methods["forward"].partitions[0].model.is_compiled
     on_npu = nxp_backend.write_board_files(pte, folder, runtime="tflite-micro")
     assert not on_npu.cpu_kernels
     on_cpu = nxp_backend.write_board_files(pte, folder, runtime="tflite-micro", cpu=True, sample=data[0])

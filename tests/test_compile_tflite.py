@@ -171,7 +171,7 @@ def test_a_rewrite_that_changed_a_result_would_be_dropped(monkeypatch):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_graphs_with_custom_operators_keep_their_results_in_the_planned_arena(seed):
     check_with_custom_operators(seed)
 

@@ -11,6 +11,7 @@ from .liveness import Block, Lifetime, disjoint, profile
 from .micro import MicroArena, micro_arena, scratch
 from .placement import Placement, place
 
+TILED_EFFORT = 4000  # of placement, for each operator
 _MOST_EFFORT = 1_000_000  # about a third of a second
 _POLISH = 6
 _SLACK = 1.02  # how far above the bound a placement may be before views are given up for a better one

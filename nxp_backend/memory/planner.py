@@ -6,7 +6,7 @@ from ..errors import BudgetError, require_choice
 from ..ir import Arena, Graph, multiply_adds
 from ..targets import Target
 from .fusion import Fusion
-from .layout import Layout
+from .layout import TILED_EFFORT, Layout
 from .micro import MicroArena
 from .order import hoist_aliases, reorder
 from .tiling import Tiler
@@ -41,7 +41,15 @@ def plan(
         layout = tiler.fastest(budget) if optimize == "speed" and budget is not None else tiler.smallest(budget)
     if budget is not None and layout.micro.needed > budget:
         raise BudgetError(_over_budget(layout, budget))
+    return _finished(layout, graph)
 
+
+def plan_as_given(graph: Graph, target: Target) -> Plan:
+    """With its operators in their order, and placed as carefully as a tiled graph is. It may be one already."""
+    return _finished(Layout(graph, target, effort=TILED_EFFORT).polished(), graph)
+
+
+def _finished(layout: Layout, graph: Graph) -> Plan:
     views, strided = layout.strided()
     verify_arena(layout.graph, layout.arena, contiguous=True)
     verify_arena(layout.graph, strided, contiguous=False)

@@ -20,7 +20,7 @@ from ..vendor.arena import file_arena
 from .equivalence import differs
 
 _BESIDE = "Variables, other subgraphs and kernels that are not ours"
-_LEAST_GAIN = 0.01  # Less is within what we do not know of an unknown kernel's scratch, and not worth a new file.
+_LEAST_GAIN = 0.01  # With kernels that we do not know, less may be lost to their scratch.
 _NO_GAIN = "no rewrite makes it smaller or faster"
 
 
@@ -78,7 +78,7 @@ class _Chooser:
                 raise ToolError(problem)
             obstacle = f"only Vela can tell what is better. {problem.splitlines()[0].removesuffix('.')}"
         best = None if obstacle else next(filter(self.is_better, self.candidates()), None)
-        best = best or self.baseline
+        best = self.unless_only_planning_is_better(best) if best else self.baseline
         if not best.fits and (self.goal.sram_budget or not obstacle):
             raise self.over_budget or BudgetError(self.does_not_fit(obstacle))
         kept = obstacle or next(iter(self.objections), _NO_GAIN)
@@ -86,6 +86,15 @@ class _Chooser:
         if best is self.original:
             return Choice(self.data, None, Rewriting(kept, before, after, ()))
         return Choice(best.data, best.plan, Rewriting("", before, after, tuple(self.notes())))
+
+    def unless_only_planning_is_better(self, best: _Candidate) -> _Candidate:
+        """A file that is tiled already can lose a little by being rewritten and reordered."""
+        if self.goal.optimize == "speed" or self.target.uses_vela or not best.plan:
+            return best
+        plan = memory.plan_as_given(self.model.graph, self.target)
+        if plan.arena_bytes < best.plan.arena_bytes and self.is_better(plain := self.candidate(plan)):
+            return plain
+        return best
 
     def does_not_fit(self, obstacle: str) -> str:
         ram = self.baseline.report.ram
@@ -171,5 +180,7 @@ class _Chooser:
             return f"rewritten, its estimated cycles would grow from {old.cycles or 0:,} to {new.cycles:,}"
         if new.cpu_operators > old.cpu_operators:
             return "rewritten, it would leave more operators on the CPU"
-        pairs = zip(astuple(new)[:3], astuple(old))
-        return "" if any(now < (1 - _LEAST_GAIN) * then for now, then in pairs if then) else _NO_GAIN
+        pairs = [*zip(astuple(new)[:3], astuple(old))]
+        pairs += [(candidate.used_bytes, self.baseline.used_bytes)] * (not self.target.uses_vela)
+        doubt = _LEAST_GAIN * has_calls(self.model.graph)
+        return "" if any(now < (1 - doubt) * then for now, then in pairs if then) else _NO_GAIN

@@ -6,7 +6,7 @@ from itertools import groupby, islice
 from ...errors import UnsupportedError
 from ...ir import Graph, multiply_adds
 from ...targets import Target
-from ..layout import Layout
+from ..layout import TILED_EFFORT, Layout
 from ..micro import tail_bytes
 from ..order import hoist_aliases
 from .search import Search, Tiling
@@ -17,7 +17,6 @@ _SMALL_FILE = 56 * 1024  # a file may grow by this much in any case, or double i
 _OPERATOR_FILE_BYTES = 112
 _WEIGHTS = (0.02, 0.5, 2, 20)  # how many times the limit it is worth in state, not to double the work
 _FINALISTS = 5  # tilings laid out for real
-_EFFORT = 4000  # of placement, for each operator
 
 
 def file_bytes(graph: Graph) -> int:
@@ -104,7 +103,7 @@ class Tiler:
         if tiling.cost not in self._layouts:
             try:
                 graph, halos = self._search.apply(tiling)
-                self._layouts[tiling.cost] = Layout(hoist_aliases(graph, halos), self._target, halos, _EFFORT)
+                self._layouts[tiling.cost] = Layout(hoist_aliases(graph, halos), self._target, halos, TILED_EFFORT)
             except UnsupportedError:  # a limit of the target that only some sizes of band break
                 self._layouts[tiling.cost] = None
         return self._layouts[tiling.cost]
