@@ -8,12 +8,11 @@ import json
 import statistics
 from pathlib import Path
 
-from nxp_backend import CompiledModel, Simulator, vendor
-from nxp_backend.tflite import NPU
+from nxp_backend import CompiledModel, vendor
+from nxp_backend.vendor.agreement import Shipped
 from testkit import zoo
 from testkit.harness import channels_last, compile_fast
-from testkit.micro import run_micro
-from testkit.random_graphs import assert_same, random_inputs
+from testkit.random_graphs import random_inputs
 from testkit.vela import TARGET
 
 FULL_OF_MOVES = ("shufflenet_v2", "ghostnet", "detector", "streaming_tcn")
@@ -21,14 +20,13 @@ PEERS = json.loads(Path(__file__).with_name("peers.json").read_text())["zoo"]
 
 
 def shipped_cycles(compiled: CompiledModel) -> int:
-    """First checks that Vela's output gives what TFLite Micro makes of the payload."""
+    """First checks Vela's output against the payload, as deploying does."""
     (partition,) = compiled.partitions
     (model,) = vendor.compile_for_npu([partition.tflite], TARGET)
-    shipped, arrays = Simulator(model.data), random_inputs(partition.plan.graph)
     # What stays on the CPU costs Vela no cycles, so such a figure would flatter.
-    if compiled.report.cpu_operators or any(node.op is not NPU for node in shipped.graph.nodes):
+    if compiled.report.cpu_operators or model.cpu_operators:
         raise SystemExit("The model does not run whole on the i.MX 93's NPU.")
-    assert_same(run_micro(partition.tflite, *arrays), shipped.run(*arrays), "from Vela's output")
+    Shipped(model, TARGET).run(*random_inputs(partition.plan.graph))
     return model.cycles
 
 

@@ -30,7 +30,7 @@ import numpy as np
 from ethosu.vela.vela import main as run_vela
 
 import nxp_backend
-from nxp_backend import DataError, FileFormatError, Simulator, ToolError, UnsupportedError, passes
+from nxp_backend import DataError, FileFormatError, ModelError, Simulator, ToolError, UnsupportedError, passes
 from nxp_backend.ir import Builder, Graph, Node, Op, Quantization, Tensor
 from nxp_backend.ir.ops import ELEMENTWISE
 from nxp_backend.tflite import write
@@ -135,7 +135,11 @@ def graphs(count: int, first: int) -> Named:
 def _partitions(name: str, model: object, data: list, **options: str) -> Named:
     from nxp_backend.whole import whole_method
 
-    compiled = nxp_backend.compile(model, data, TARGET.name, effort="fast", min_sqnr_db=None, **options)
+    try:
+        compiled = nxp_backend.compile(model, data, TARGET.name, effort="fast", min_sqnr_db=None, **options)
+    except ModelError as error:  # That is for `fuzz_models` to judge.
+        print(f"{name} is refused: {error}", file=sys.stderr)
+        return
     yield from ((name, partition.plan.graph) for partition in compiled.partitions)
     if compiled.partitions and compiled.lowered.cpu_operators:
         with suppress(UnsupportedError):  # Not every CPU operator has a TFLite form.
