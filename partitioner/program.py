@@ -3,6 +3,7 @@
 import operator
 from typing import Any
 
+import torch
 from torch.fx import GraphModule, Node
 
 from ..errors import ModelError, first_line
@@ -32,7 +33,7 @@ def to_executorch(
 ) -> ExecutorchProgramManager:
     on_cpu = [node for node in outline.graph.nodes if operator_of(node) not in _NOTHING_TO_DECOMPOSE]
     try:
-        with quietly():
+        with quietly(), torch.no_grad():  # or state that a parameter flows into could not be written
             return _to_edge(
                 outline, OutlinePartitioner(target, goal or MemoryGoal()), constants, decompose=bool(on_cpu)
             ).to_executorch()

@@ -155,6 +155,24 @@ def test_the_callers_model_and_data_are_not_changed(build, shapes, effort):
     assert torch.equal(random_state, torch.get_rng_state())
 
 
+class LastToken(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(9, 4), nn.Linear(4, 2)
+        self.register_buffer("last", torch.zeros(1, 4))
+
+    def forward(self, token):
+        result = self.head(self.last)
+        self.last.copy_(self.table(token))
+        return result
+
+
+def test_a_parameter_may_flow_into_state_on_the_cpu():
+    model, data = LastToken().eval(), [(torch.tensor([index]),) for index in range(9)]
+    loaded = nxp_backend.load(nxp_backend.compile(model, data, effort="fast", keep_on_cpu=["table"]).pte)
+    assert_close(float_results(model, data), [loaded.run(*sample) for sample in data])
+
+
 def test_state_starts_from_the_models_carries_over_and_resets():
     model = Counter().eval()
     compiled, data = compile_fast(model, [(1, 4)])
