@@ -197,12 +197,16 @@ def _require_plain_tensors(node: Node, constants: Constants) -> None:
 
 
 def _goals(body: Sequence[Node]) -> dict[Node, Quantization | None]:
-    """Quantizing commutes with clamps and moves, so a later quantize node sets the goal through them."""
+    """Quantizing commutes with clamps and moves, so a later quantize node sets the goal through them.
+
+    It cannot if another reader needs the values that its range leaves out.
+    """
     goals: dict[Node, Quantization | None] = {}
     for node in reversed(body):
         direct = [quantization_of(user) for user in node.users if is_quantize(user)]
-        later = [goals.get(user) for user in node.users if _commutes_with_quantizing(user)]
-        goals[node] = next(filter(None, direct + later), None)
+        later = [goals.get(user) if _commutes_with_quantizing(user) else None for user in node.users if user.users]
+        is_clamped = any(converter_of(user) and rule_of(user).kind is Kind.CLAMPS for user in node.users)
+        goals[node] = next(filter(None, direct if is_clamped and len(set(later)) > 1 else direct + later), None)
     return goals
 
 

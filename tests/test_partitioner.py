@@ -194,3 +194,18 @@ def test_batch_norm_is_folded_only_where_that_is_right(layers):
     data = zoo.samples(IMAGE, 4)
     for quantized in (quantized_by_pt2e(model, data), nxp_backend.quantize(model, data, effort="fast")):
         assert_close(float_results(model, data), float_results(quantized, data))
+
+
+def test_a_clamp_does_not_set_the_range_of_a_sum_that_is_read_whole():
+    def rounded(x, scale):
+        settings = scale, 0, -128, 127, torch.int8
+        integers = torch.ops.quantized_decomposed.quantize_per_tensor(x, *settings)
+        return torch.ops.quantized_decomposed.dequantize_per_tensor(integers, *settings)
+
+    def body(x, y):
+        total = rounded(x, 1 / 32) + rounded(y, 1 / 32)
+        fine = total.clamp(-0.25, 0.25)
+        return rounded(fine, 1 / 512), rounded(total - fine, 1 / 16)
+
+    compiled, data = compile_fast(Function(body), [(1, 64), (1, 64)])
+    assert_close(float_results(Function(body), data), [compiled.run(*sample) for sample in data])

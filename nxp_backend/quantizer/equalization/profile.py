@@ -24,7 +24,8 @@ from .channels import Channels, clamp_bounds, rectified_sum
 
 # Headroom for unseen data, at most, as a factor on the whole tensor.
 _MOST_HEADROOM = 1.25
-# A channel that never fired in calibration is still taken to reach this far across its input's spread.
+# A channel that never fired in calibration is still taken to fire this often, and this far across its input's spread.
+_LEAST_ACTIVITY = 0.02  # worth 3 dB on Silero's voice detector, whose stream starts with silence
 _LEAST_REACH = 0.1
 _ENOUGH_VALUES = 32  # with fewer, a channel is taken to be more like the widest one
 _AVERAGE_HEADROOM = 1.5  # a channel that fires all over one image has an average far beyond those that were seen
@@ -53,7 +54,8 @@ def profile(recipe: Recipe, channels: Channels, calibration: Calibration, fit: S
     probed = probe(recipe.module, samples)
     for values, gradients in track(probed, "Finding what is sensitive", len(samples)):
         for node in filter(scheme.rounds, tensors):
-            weighted = gradients[node].square().masked_fill_(values[node] == 0, 0)  # zero is always exact
+            gradient, is_active = gradients[node], (values[node] != 0).float()  # zero is always exact
+            weighted = gradient.square() * is_active.clamp(min=_LEAST_ACTIVITY)
             sensitivity[node] += by_channel(torch.sum, weighted, channels.numbers.get(node)) / len(samples)
         for layer in recipe.layers:
             x, gradient = values[layer.source], gradients[layer.node]
