@@ -23,6 +23,13 @@ _WIDEST = 1152  # inputs that make up for each other, which keeps time and memor
 _BLOCK = 64
 _DAMPING = 0.01
 _SHRINK = 0.1
+# The next three do nothing for image classifiers, but Silero's voice detector loses 3 points without them.
+# The bias makes up for the error on the mean input, but on other data the mean is a little different.
+_DRIFT = 0.05
+# An error that is the same all over a sample does not average out in later layers, so it counts this much more.
+_WHOLE_SAMPLE = 3.0
+# With few weights to a scale, a slightly coarser one often happens to fit them much better.
+_FEW_WEIGHTS, _COARSER = 64, torch.linspace(1, 1.4, 64)
 
 
 def compensated(recipe: Recipe, samples: Subset) -> Recipe:
@@ -74,33 +81,33 @@ class _Moments:
         gains = recipe.gains.get(layer.source, torch.ones(1)).flatten().expand(layer.groups * width // taps)
         self.gains = gains.repeat_interleave(taps).view(layer.groups, 1, width)
         self.rows, self.pending, self.sums = 0, list[torch.Tensor](), torch.zeros(())
-        self.total = torch.zeros(())
+        self.means = list[torch.Tensor]()
 
     @property
     def mean(self) -> torch.Tensor:
-        return self.total / self.rows
+        return torch.cat(self.means, 1).mean(1, keepdim=True) * self.gains
 
     def add(self, x: torch.Tensor) -> None:
         chosen, self.windows = self.windows[: self.places], self.windows.roll(-self.places, 0)
         self.pending.append(self.layer.patches(x, chosen))
+        self.means.append(self.pending[-1].mean(1, keepdim=True))
         if len(self.pending) * len(chosen) >= 256:
             self._flush()
 
     def damped(self) -> torch.Tensor:
         """The fewer rows there were, the less the inputs are trusted to move together."""
         self._flush()
-        mean = _in_parts(self.mean)  # the bias makes up for the error on that
-        self.sums.baddbmm_(mean.mT, mean, alpha=-self.rows)
+        mean, apart = _in_parts(self.mean), _in_parts(torch.cat(self.means, 1) * self.gains - self.mean)
+        self.sums.baddbmm_(mean.mT, mean, alpha=-(1 - _DRIFT) * self.rows)
+        self.sums.baddbmm_(apart.mT, apart, alpha=_WHOLE_SAMPLE * self.rows / len(self.means))
         diagonal = self.sums.diagonal(dim1=1, dim2=2)
-        diagonal.clamp_(min=0).mul_(1 + _SHRINK * diagonal.shape[1] / self.rows)
-        # Where the inputs hardly vary, what is left of their moments is float rounding.
-        diagonal += _DAMPING * diagonal.mean(1, keepdim=True) + 1e-5 * self.rows * mean.square().amax(2) + 1e-30
+        diagonal *= 1 + _SHRINK * diagonal.shape[1] / self.rows
+        diagonal += _DAMPING * diagonal.mean(1, keepdim=True) + 1e-30
         return self.sums / diagonal.amax(1)[:, None, None]
 
     def _flush(self) -> None:
         if self.pending:
-            joined = torch.cat(self.pending, 1).mul_(self.gains)
-            rows, self.total = _in_parts(joined), self.total + joined.sum(1, keepdim=True)
+            rows = _in_parts(torch.cat(self.pending, 1).mul_(self.gains))
             self.sums = self.sums.baddbmm_(rows.mT, rows) if self.rows else rows.mT @ rows
             self.rows, self.pending = self.rows + rows.shape[1], []
 
@@ -109,7 +116,15 @@ def _round_layer(layer: Layer, grouped: torch.Tensor, scales: torch.Tensor, mome
     matrix = grouped.flatten(2)
     groups, outputs, width = matrix.shape
     steps = matrix / scales.flatten().expand(groups * outputs).reshape(groups, outputs, 1)
-    integers = _round(_in_parts(steps), moments).unflatten(0, (groups, -1)).transpose(1, 2).flatten(2)[..., :width]
+    if width <= _FEW_WEIGHTS and scales.numel() == groups * outputs:
+        tries = (steps[:, :, None] / _COARSER[:, None]).flatten(1, 2)
+        rounded = _round(tries, moments)
+        errors = ((rounded - tries) @ moments * (rounded - tries)).sum(2).unflatten(1, (outputs, -1))
+        best = (errors * _COARSER**2).argmin(2)
+        integers = rounded.unflatten(1, (outputs, -1)).take_along_dim(best[..., None, None], 2)
+        scales = scales * _COARSER[best].reshape(scales.shape)
+    else:
+        integers = _round(_in_parts(steps), moments).unflatten(0, (groups, -1)).transpose(1, 2).flatten(2)[..., :width]
     return Rounded(layer.ungrouped(integers.reshape(grouped.shape)).to(torch.int8), scales)
 
 
