@@ -160,7 +160,7 @@ def take_affine(layer: Node, constants: Constants, gain: torch.Tensor, shift: to
 
 def linear_readers(node: Node, constants: Constants, keep: KeepOnCpu) -> list[Node]:
     """The linear layers that the node is or leads to, if all else on the way moves or averages whole rows."""
-    if family(node) is aten.linear and has_own_weights(node, constants, keep):
+    if is_own_linear(node, constants, keep):
         return [node]
     if len(node.all_input_nodes) != 1 or not has_rows(first_input(node), 1):
         return []
@@ -174,6 +174,10 @@ def linear_readers(node: Node, constants: Constants, keep: KeepOnCpu) -> list[No
 
 def _is_private_layer(layer: Any, constants: Constants, keep: KeepOnCpu) -> bool:
     return has_own_weights(layer, constants, keep) and len(layer.users) == 1 and not float_reason(layer)
+
+
+def is_own_linear(node: Node, constants: Constants, keep: KeepOnCpu) -> bool:
+    return family(node) is aten.linear and has_own_weights(node, constants, keep)
 
 
 def has_own_weights(layer: Any, constants: Constants, keep: KeepOnCpu) -> bool:

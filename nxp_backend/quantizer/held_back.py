@@ -28,10 +28,8 @@ class Closeness:
     """Of a recipe to the float graph: the mean of the goals' SQNRs."""
 
     def __init__(self, module: GraphModule, samples: Subset) -> None:
-        self._samples, exact = (
-            samples.spread(affordable(module, len(samples))),
-            goal_values(Runner(module), goals(module)),
-        )
+        self._samples = samples.spread(affordable(module, len(samples)))
+        exact = goal_values(Runner(module), goals(module))
         self._expected = [run_seeded(number, exact, sample) for number, sample in enumerate(self._samples)]
         self._powers = {goal: _variation([each[goal] for each in self._expected]) for goal in self._expected[0]}
 

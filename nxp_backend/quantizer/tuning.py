@@ -22,7 +22,7 @@ from .subsets import Subset
 from .work import affordable
 
 _PASSES_PER_SAMPLE, _FEWEST_PASSES, _MOST_PASSES = 8, 32, 1024
-# A noisy model is worth a longer wait: 128 passes gain EfficientNet-B0 1.1 dB, and three times as many gain no more.
+# A noisy model is worth a longer wait: 128 passes gain EfficientNet-B0 about 1 dB.
 _NOISY_DB, _NOISY_PASSES, _NOISY_WORK = 22, 128, 5e11
 _BATCH, _WARM_UP = 4, 5
 _RATE = 0.005  # of the step that a layer's result is rounded to; three times that loses 0.6 dB on MobileNetV3-Small

@@ -13,7 +13,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ...frontend.driver import set_parameters
-from ...frontend.rewrites import has_own_weights, parameters_of
+from ...frontend.rewrites import is_own_linear, parameters_of
 from ...frontend.rows import NORMS, RESHAPES, SHUFFLES, commutes
 from ...fx.constants import Constants, remove_dead_nodes
 from ...fx.nodes import arguments, aten, example, family, first_input
@@ -69,7 +69,7 @@ def shrink_rows(module: GraphModule, data: Subset, keep: KeepOnCpu) -> GraphModu
 
 def _block_of(second: Node, constants: Constants, keep: KeepOnCpu) -> _Block | None:
     def is_layer(node: Node) -> bool:
-        return family(node) is aten.linear and has_own_weights(node, constants, keep) and len(node.users) == 1
+        return is_own_linear(node, constants, keep) and len(node.users) == 1
 
     if not is_layer(second) or family(activation := first_input(second)) not in _BENDS:
         return None

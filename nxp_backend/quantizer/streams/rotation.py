@@ -13,7 +13,15 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ...frontend.driver import apply, set_parameters
-from ...frontend.rewrites import affine_of, has_own_weights, linear_readers, parameters_of, take_affine, without_affine
+from ...frontend.rewrites import (
+    affine_of,
+    has_own_weights,
+    is_own_linear,
+    linear_readers,
+    parameters_of,
+    take_affine,
+    without_affine,
+)
 from ...frontend.rows import NORMS, commutes, each_row
 from ...fx.constants import Constants, copied, remove_dead_nodes
 from ...fx.nodes import arguments, aten, example, family, first_input, retarget
@@ -21,6 +29,7 @@ from ...fx.runner import Runner
 from ...fx.tracing import inserted
 from ...partitioner.options import KeepOnCpu
 from ...progress import track
+from ..layers import multiply_adds
 from ..subsets import Subset
 from .finding import Stream, convolution_behind, find_streams, residual_norms
 from .spellings import SPELLINGS
@@ -63,8 +72,7 @@ def rotate_streams(given: GraphModule, data: Subset, keep: KeepOnCpu, equalizes:
 
 
 def _work(layers: set[Node]) -> int:
-    linear = (layer for layer in layers if family(layer) is aten.linear)
-    return sum(example(layer).numel() * example(first_input(layer)).shape[-1] for layer in linear)
+    return sum(multiply_adds(layer) for layer in layers if family(layer) is aten.linear)
 
 
 def _centred(rows: torch.Tensor) -> torch.Tensor:
@@ -140,7 +148,7 @@ class _Editor:
             else:
                 writers += self._add_layer(tensor, users)
         for tensor in stream.inside:
-            layers = [user for user in stream.readers(tensor) if self._is_linear(user)]
+            layers = [user for user in stream.readers(tensor) if is_own_linear(user, self.constants, self.keep)]
             readers += layers + self._add_layer(tensor, [user for user in stream.readers(tensor) if user not in layers])
         return writers, readers
 
@@ -166,9 +174,6 @@ class _Editor:
             return table if (table := first_input(tensor)) in self.constants and len(table.users) == 1 else None
         layer = tensor if family(tensor) is aten.linear else convolution_behind(tensor)
         return layer if has_own_weights(layer, self.constants, self.keep) else None
-
-    def _is_linear(self, node: Node) -> bool:
-        return family(node) is aten.linear and has_own_weights(node, self.constants, self.keep)
 
     def _add_layer(self, tensor: Node, users: list[Node], gain: Any = 1, shift: Any = 0) -> list[Node]:
         if not users:
