@@ -37,7 +37,7 @@ def pool(shape, window, op=Op.MAX_POOL_2D):
     return b.finish(b.windowed(op, b.input(shape, Q), windows=[window] * 2))
 
 
-@pytest.mark.parametrize("op", [*LIBRARY_LIMITS, Op.QUANTIZE, Op.REDUCE_MAX])
+@pytest.mark.parametrize("op", [*sorted(LIBRARY_LIMITS), Op.QUANTIZE, Op.REDUCE_MAX])
 def test_every_form_keeps_every_bit(op):
     changed = 0
     for seed in range(60):
