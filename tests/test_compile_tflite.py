@@ -24,8 +24,9 @@ from nxp_backend import (
     testing,
     write_board_files,
 )
-from nxp_backend.ir import Op
+from nxp_backend.ir import Graph, Node, Op, Quantization, Tensor
 from nxp_backend.passes import imported
+from nxp_backend.recompile.equivalence import differs
 from nxp_backend.simulator import Evaluator
 from nxp_backend.simulator.state import noise
 from nxp_backend.tflite import read_any
@@ -168,6 +169,14 @@ def test_a_rewrite_that_changed_a_result_would_be_dropped(monkeypatch):
     monkeypatch.setattr(imported, "_moved", wrongly)
     with pytest.warns(UserWarning, match="other results"):
         assert "GATHER" in operator_names(compile_tflite(FILES["shuffled"], "mcxn94x").tflite)
+
+
+def test_a_model_that_refuses_noise_is_still_compared():
+    def root(scale):
+        x, y = (Tensor((1, 64), np.dtype(np.int8), Quantization.of(each)) for each in (0.1, scale))
+        return Graph((x,), (Node(Op.RSQRT, (x,), y, {}),), (y,))
+
+    assert differs(root(0.02), root(0.03)) and not differs(root(0.02), root(0.02))
 
 
 @pytest.mark.filterwarnings("error")
