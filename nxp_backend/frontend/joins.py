@@ -3,7 +3,6 @@
 from itertools import accumulate, pairwise
 from typing import Any
 
-import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
@@ -12,6 +11,7 @@ from ..fx.copies import copied_input
 from ..fx.nodes import arguments, aten, derive, example, family, first_input, float_reason, is_float
 from ..partitioner.options import KeepOnCpu
 from .driver import rewrite
+from .rows import axis_before_reshape
 
 _RESHAPES = (aten.reshape, aten.flatten, aten.unflatten, aten.unsqueeze, aten.squeeze)
 _TRANSPOSES = (aten.permute, aten.transpose)
@@ -63,8 +63,7 @@ def _axis_before(node: Node, axis: int) -> int | None:
     if family(node) is aten.transpose:
         first, second = (arguments(node)[name] % len(shape) for name in ("dim0", "dim1"))
         return {first: second, second: first}.get(axis, axis)
-    old = example(first_input(node)).shape if family(node) in _RESHAPES else torch.Size()
-    return next((i for i, n in enumerate(old) if (n, old[:i].numel()) == (shape[axis], shape[:axis].numel())), None)
+    return axis_before_reshape(node, axis) if family(node) in _RESHAPES else None
 
 
 def _parts(node: Node, axis: int) -> list[tuple[Node, range]] | None:

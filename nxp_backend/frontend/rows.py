@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch.fx import Node
 
-from ..fx.nodes import aten, example, family, has_static_shape, is_float
+from ..fx.nodes import aten, example, family, first_input, has_static_shape, is_float
 from ..fx.runner import call, seeded
 
 RowMap = Callable[[torch.Tensor], torch.Tensor]
@@ -20,6 +20,12 @@ def has_rows(node: Node, width: int) -> bool:
     return (
         is_float(node) and has_static_shape(node) and example(node).dim() > 0 and example(node).shape[-1] % width == 0
     )
+
+
+def axis_before_reshape(node: Node, axis: int) -> int | None:
+    """Which axis of its input becomes this one, whole."""
+    old, new = example(first_input(node)).shape, example(node).shape
+    return next((i for i, n in enumerate(old) if (n, old[:i].numel()) == (new[axis], new[:axis].numel())), None)
 
 
 def commutes(node: Node, width: int, before: RowMap, after: RowMap) -> bool:

@@ -55,8 +55,12 @@ class Calibration:
 
     def tail_index(self, tensor: Node) -> float:
         """Hill's estimate, from the samples' largest values: 0 at a hard limit, and 0.3 for a heavy tail."""
-        peaks = np.sort(self.extremes[tensor][:, 1])[-2 * math.isqrt(len(self.data)) - 1 :]
+        peaks = _tail(self.extremes[tensor][:, 1])
         return float(np.log(peaks / peaks[0]).mean()) if 0 < peaks[0] <= peaks[-1] < math.inf else 0
+
+    def is_asleep(self, tensor: Node) -> bool:
+        """Whether too few samples take it above zero to show how far it can go."""
+        return bool(_tail(self.extremes[tensor][:, 1])[0] <= 0)
 
     def headroom(self, tensor: Node) -> torch.Tensor:
         """As [side, 1]: what each end of the range that was seen is multiplied by."""
@@ -64,12 +68,16 @@ class Calibration:
         return torch.tensor([[likely / seen if seen else 1] for likely, seen in ends], dtype=torch.float64)
 
 
+def _tail(peaks: np.ndarray) -> np.ndarray:
+    return np.sort(peaks, 0)[-2 * math.isqrt(len(peaks)) - 1 :]
+
+
 def _extrapolated(extremes: np.ndarray, like: torch.Tensor) -> Range:
     """Follows the tail of each side as if it fell off exponentially. A side that stays at zero is left there."""
-    count, sides = len(extremes), np.sort(extremes * (-1.0, 1.0), 0)
-    largest = sides[-1]
+    count, sides = len(extremes), extremes * (-1.0, 1.0)
+    largest = sides.max(0)
     if count >= _FEWEST_FOR_A_TAIL and np.isfinite(sides).all() and isinstance(like.numel(), int):
-        tail = sides[-2 * math.isqrt(count) - 1 :]
+        tail = _tail(sides)
         lengths = np.clip(math.log(_ENOUGH_VALUES / (count * like.numel())), 0, _MOST_TAIL_LENGTHS)
         largest = largest + np.minimum(lengths * (tail[1:].mean(0) - tail[0]), largest.clip(0))
     return -float(largest[0]), float(largest[1])

@@ -6,7 +6,6 @@ Each value counts by how much the outputs depend on it, so the large values of a
 from dataclasses import replace
 
 import torch
-from torch.fx import Node
 
 from ..fx.nodes import example
 from ..ir import Quantization, covering
@@ -36,14 +35,11 @@ def clipped(recipe: Recipe, samples: Subset) -> Recipe:
 
 
 def _may_clip(group: QuantizationGroup, recipe: Recipe) -> bool:
-    def is_inner(tensor: Node) -> bool:
-        return tensor in recipe.scheme.operands and all(user in recipe.scheme.operands for user in tensor.users)
-
     tensors = [tensor for tensor in group.tensors if tensor not in recipe.constants]
     return (
         not group.fixed
         and recipe.encodings[group].bits == 8
-        and all(is_inner(tensor) and tensor not in recipe.gains for tensor in tensors)
+        and all(recipe.scheme.is_inner(tensor) and tensor not in recipe.gains for tensor in tensors)
         and any(example(tensor).numel() >= _FEWEST_VALUES for tensor in tensors)
     )
 

@@ -25,7 +25,10 @@ def split(data: Subset) -> tuple[Subset, Subset]:
 
 
 class Closeness:
-    """Of a recipe to the float graph: the mean of the goals' SQNRs."""
+    """Of a recipe to the float graph: the mean of the goals' SQNRs.
+
+    It averages the size of each sample's error, and not its square, so that no one sample decides.
+    """
 
     def __init__(self, module: GraphModule, samples: Subset) -> None:
         self._samples = samples.spread(affordable(module, len(samples)))
@@ -41,8 +44,8 @@ class Closeness:
             noises += torch.tensor(
                 [error_power(expected[goal], got[goal]) / each for goal, each in self._powers.items()],
                 dtype=torch.float64,
-            )
-        return -10 * float((noises / len(self._samples)).clamp(1e-30, 1e300).log10().sum()) / max(len(noises), 1)
+            ).sqrt()
+        return -20 * float((noises / len(self._samples)).clamp(1e-15, 1e150).log10().sum()) / max(len(noises), 1)
 
 
 def _variation(values: list[torch.Tensor]) -> float:

@@ -28,15 +28,16 @@ from .precision.int16 import as_noted, mixed
 from .recipe import Recipe, plain
 from .rounding import compensated
 from .scheme import plan
+from .streams.class_token import focus_on_class_token
 from .streams.heavy_rows import shrink_rows
 from .streams.rotation import rotate_streams
 from .subsets import Subset
 from .tuning import tuned
 from .wide_norms import even_out_norms
 
-# Headroom for unseen data costs a little on data like the calibration's, and is worth that much. But the fewer the
-# samples, the less a channel's range can be trusted, and with a handful equalization has to win clearly.
-_HEADROOM_DB, _DOUBT_DB = 1.5, 6.0
+# The held-back samples cannot show what a step gains on data beyond their ranges, and a dozen of them misjudge it by
+# up to 1 dB. But the fewer the samples, the less a step can be trusted, and with a handful it has to win clearly.
+_ALLOWANCE_DB, _DOUBT_DB = 1.5, 6.0
 _NOISY_DB, _LEAST_GAIN_DB = 20.0, 0.5  # for int16 that nobody asked for
 _GOOD_DB = 36.0  # rounding the outputs alone leaves little more, so the later steps stop here
 
@@ -70,6 +71,10 @@ class Job:
         assert self.held_back
         return lru_cache(3)(Closeness(self.module, self.held_back))
 
+    @property
+    def allowance_db(self) -> float:
+        return _ALLOWANCE_DB - _DOUBT_DB / held_back_count(self.calibration.data)
+
     def attempt(
         self, step: Callable[[Recipe, Subset], Recipe], allowance_db: float = 0, good_db: float = _GOOD_DB
     ) -> None:
@@ -99,8 +104,7 @@ def guard(job: Job) -> None:
 
 
 def equalize(job: Job) -> None:
-    allowance_db = _HEADROOM_DB - _DOUBT_DB / held_back_count(job.calibration.data)
-    job.attempt(lambda recipe, fit: equalized(recipe, fit, job.target, job.calibration), allowance_db, math.inf)
+    job.attempt(lambda recipe, fit: equalized(recipe, fit, job.target, job.calibration), job.allowance_db, math.inf)
 
 
 def round_weights(job: Job) -> None:
@@ -123,11 +127,11 @@ def widen(job: Job) -> None:
 
 
 def tune(job: Job) -> None:
-    job.attempt(lambda recipe, fit: tuned(recipe, fit, job.closeness_db(recipe)))
+    job.attempt(lambda recipe, fit: tuned(recipe, fit, job.closeness_db(recipe)), max(job.allowance_db, 0))
 
 
 # These need whole norms, so they run before the graph is taken apart into what the target has.
-EARLY_STEPS = (rotate_streams, shrink_rows)
+EARLY_STEPS = (rotate_streams, shrink_rows, focus_on_class_token)
 STEPS = (drop_glitches, split_norms, guard, equalize, round_weights, clip, widen, tune)
 
 
@@ -140,6 +144,8 @@ def run_steps(module: GraphModule, data: Subset, target: Target, keep: KeepOnCpu
             module = rotate_streams(module, data, keep, _is_accurate(options, data))
         if shrink_rows.__name__ not in options.leave_out:
             module = shrink_rows(module, data, keep)
+        if focus_on_class_token.__name__ not in options.leave_out:
+            module = focus_on_class_token(module, keep)
     return _run(STEPS, settled(module, target, keep), data, target, options, ())
 
 

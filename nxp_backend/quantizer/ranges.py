@@ -36,7 +36,7 @@ def unsaturated(tensor: Node, span: Range, constants: Constants) -> Range:
 
     A side on which they are still changing at the end of `span` is infinite.
     """
-    body = _function_of(tensor, constants)
+    body = function_of(tensor, constants)
     # An input's quantization would take over a clamp's work, and might leave the partition with none.
     only_clamped = tensor.op == "placeholder" and all(rule_of(node).kind is Kind.CLAMPS for node in body)
     if not body or only_clamped or span[0] == span[1]:
@@ -59,7 +59,7 @@ def unsaturated(tensor: Node, span: Range, constants: Constants) -> Range:
     return float(grid[below - 1]) if below > least else -math.inf, float(grid[-above]) if above > least else math.inf
 
 
-def _function_of(tensor: Node, constants: Constants) -> list[Node]:
+def function_of(tensor: Node, constants: Constants) -> list[Node]:
     """The operators that depend on `tensor` alone, element by element, if nothing else reads it."""
     inside = [tensor]
     for known in inside:

@@ -65,6 +65,10 @@ class Scheme:
         sources = self.operands[first_input(tensor) if is_getitem(tensor) else tensor]
         return bool(sources) and self.group_of[sources[0]] is self.group_of[tensor]
 
+    def is_inner(self, tensor: Node) -> bool:
+        """Whether quantized operators alone make and read it."""
+        return tensor in self.operands and all(user in self.operands for user in tensor.users)
+
     def rounds(self, tensor: Node) -> bool:
         """Whether it has values that were not already on its grid."""
         selects = tensor in self.operands and rule_of(tensor).kind is Kind.SELECTS

@@ -11,7 +11,7 @@ from torch import nn
 
 import nxp_backend
 from nxp_backend.quantizer import pipeline
-from nxp_backend.quantizer.encodings import nearest
+from nxp_backend.quantizer.encodings import held_by, nearest
 from nxp_backend.quantizer.equalization import step as equalization
 from nxp_backend.quantizer.layers import find_layers
 from nxp_backend.quantizer.rounding import compensated
@@ -124,7 +124,7 @@ def test_equalization_recovers_skewed_channels(name):
 @pytest.mark.parametrize("name", [*PINNED, "relu6", "hardswish", "excited"])
 def test_without_its_rounding_the_equalized_graph_computes_the_same(name, monkeypatch):
     """The integers of the weights still round, so this is checked to their precision, with activations in float."""
-    monkeypatch.setattr(pipeline, "_HEADROOM_DB", torch.inf)
+    monkeypatch.setattr(pipeline, "_ALLOWANCE_DB", torch.inf)
     monkeypatch.setattr(pipeline, "tuned", lambda recipe, *_: recipe)
     model, data = {**SKEWED, **PINNED}[name], samples(IMAGE, 8)
     runner = without_rounding(nxp_backend.quantize(model, data, min_sqnr_db=None))
@@ -166,6 +166,35 @@ def test_tensors_that_add_little_noise_get_headroom_for_louder_data():
     assert clipped[1] < clipped[0] / 4
 
 
+def ranges_for_rare_inputs(model, monkeypatch):
+    """For each layer's result, how many times as high it may go for them."""
+    recipe, calibration = plain_recipe(model, samples([(1, 3, 6, 6)], 32))
+
+    def tops():
+        result = equalization.equalized(recipe, calibration.data, get_target("imxrt700"), calibration)
+        return torch.tensor([held_by(result.encoding(layer.node))[1] for layer in recipe.layers])
+
+    wider = tops()
+    monkeypatch.setattr(equalization, "for_rare_inputs", lambda *_: ())
+    return (wider + 1e-3) / (tops() + 1e-3)
+
+
+@pytest.mark.parametrize("is_pooled", [True, False])
+def test_small_images_get_room_for_rare_inputs_only_before_an_average(is_pooled, monkeypatch):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.GELU(), *[nn.AdaptiveAvgPool2d(1)] * is_pooled, nn.Conv2d(8, 4, 1))
+    hidden, output = ranges_for_rare_inputs(model, monkeypatch)
+    assert (1.2 < hidden < 2.01 if is_pooled else hidden == 1) and output == 1
+
+
+def test_an_activation_that_never_fired_has_room_to_wake(monkeypatch):
+    torch.manual_seed(0)
+    gate = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(3, 4, 1), nn.SiLU(), nn.Conv2d(4, 3, 1), nn.Sigmoid())
+    nn.init.constant_(gate[1].bias, -4)
+    hidden, _ = ranges_for_rare_inputs(Function(lambda gate, x: x * gate(x), gate), monkeypatch)
+    assert hidden > 1000
+
+
 def test_a_channel_that_rests_at_one_value_gets_a_step_there(monkeypatch):
     torch.manual_seed(0)
     first, last = nn.Conv2d(1, 8, 1), nn.Conv2d(8, 8, 1)
@@ -185,7 +214,7 @@ def test_a_channel_that_rests_at_one_value_gets_a_step_there(monkeypatch):
 
 
 def test_headroom_never_takes_a_variance_below_zero(monkeypatch):
-    monkeypatch.setattr(pipeline, "_HEADROOM_DB", torch.inf)
+    monkeypatch.setattr(pipeline, "_ALLOWANCE_DB", torch.inf)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(10, 32), nn.LayerNorm(32), nn.Linear(32, 4)).eval()
     (root,) = (node for node in compiled_for(model).partitions[0].plan.graph.nodes if node.op == "RSQRT")

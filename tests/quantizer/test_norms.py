@@ -106,7 +106,7 @@ def test_with_int16(name):
 @pytest.mark.parametrize("centre", [layer_norm, lambda x: (x - x.mean(-1, keepdim=True)).relu()])
 def test_with_a_large_mean_the_model_is_as_good_as_the_recipe_that_was_judged(centre, activations, monkeypatch):
     monkeypatch.setattr(equalization._CostBenefit, "_pays", lambda *_, **__: True)
-    monkeypatch.setattr(pipeline, "_HEADROOM_DB", torch.inf)
+    monkeypatch.setattr(pipeline, "_ALLOWANCE_DB", torch.inf)
     torch.manual_seed(0)
     first, last = nn.Linear(8, WIDTH), nn.Linear(WIDTH, 4, bias=False)
     skew(first, last)

@@ -65,7 +65,7 @@ def random_chain(seed):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_gains_leave_the_function_as_it_was(seed, monkeypatch):
-    monkeypatch.setattr(pipeline, "_HEADROOM_DB", torch.inf)
+    monkeypatch.setattr(pipeline, "_ALLOWANCE_DB", torch.inf)
     monkeypatch.setattr(pipeline, "tuned", lambda recipe, *_: recipe)
     monkeypatch.setattr(equalization._CostBenefit, "_pays", lambda *_, **__: True)
     model, shapes, target = random_chain(seed)

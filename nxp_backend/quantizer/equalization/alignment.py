@@ -16,6 +16,7 @@ from ...ir import Quantization
 from ...progress import track
 from ..calibration import Calibration
 from ..gradients import probe
+from ..ranges import Range
 from ..scheme import QuantizationGroup
 from ..subsets import Subset
 from ..work import affordable
@@ -53,7 +54,8 @@ def aligned(
     is_tuned &= is_free
     tensors = [node for node in computed if is_tuned[channels.of(node)].any()]
     steps = {node: encodings[scheme.group_of[node]].scale / gains[channels.numbers[node]].float() for node in tensors}
-    errors = {node: _errors(encodings[scheme.group_of[node]]) for node in tensors}
+    usual = model.ranges(gains)  # what an encoding holds beyond these is kept free for rare inputs
+    errors = {node: _errors(encodings[scheme.group_of[node]], usual[scheme.group_of[node]]) for node in tensors}
     losses = {node: torch.zeros(len(_FACTORS), len(channels.of(node))) for node in tensors}
     samples = fit.spread(affordable(module, len(fit)))
     for values, gradients in track(probe(module, samples), "Tuning each channel", len(samples)) if tensors else ():
@@ -75,10 +77,10 @@ def aligned(
     return gains.where(~is_tuned | (totals.amax(0) == 0), gains * _FACTORS[totals.argmin(0)])
 
 
-def _errors(encoding: Quantization) -> torch.Tensor:
+def _errors(encoding: Quantization, span: Range) -> torch.Tensor:
     """In steps, as [value, factor], for values in parts of a step with zero in the middle."""
-    low, high = (limit - encoding.zero_point for limit in encoding.limits)
-    reach = _PARTS * max(-low, high)
+    low, high = (round(end / encoding.scale) for end in span)
+    reach = _PARTS * max(abs(limit - encoding.zero_point) for limit in encoding.limits)
     exact = torch.arange(-reach, reach + 1)[:, None] / _PARTS
     return (exact * _FACTORS).round().clamp(low, high) / _FACTORS - exact
 

@@ -21,7 +21,7 @@ from ..subsets import Subset
 from .alignment import aligned
 from .blocks import ties_for_tables
 from .channels import PINNED, Channels
-from .headroom import with_headroom
+from .headroom import for_rare_inputs, with_headroom
 from .noise import NEGLIGIBLE_NOISE, NoiseModel
 from .profile import profile
 from .propagation import trace_channels
@@ -54,7 +54,8 @@ def equalized(recipe: Recipe, fit: Subset, target: Target, calibration: Calibrat
         channels = channels.tied(ties)
         model = NoiseModel(scheme, constants, layers, channels, widened)
         best = model.best_gains()
-    encodings = {s: s.fixed or covering(*span, s.symmetric) for s, span in model.ranges(best).items()}
+    spans = model.ranges(best) | dict(for_rare_inputs(model, best, recipe, calibration))
+    encodings = {group: group.fixed or covering(*span, group.symmetric) for group, span in spans.items()}
     best = aligned(calibration, model, best, encodings, fit)
     gains = {node: best[numbers].float() for node, numbers in channels.numbers.items() if (numbers != PINNED).any()}
     weights = dict(recipe.weights)
@@ -138,7 +139,9 @@ class _CostBenefit:
         if self.model.scheme.weights[layer.weight] is not None:
             return False
         before, after = (self.model.weight_noise(layer, self.gains, each) for each in (False, True))
-        return self._pays(before, after, _BYTES_PER_SCALE * example(layer.bias).numel() / self.activation_bytes)
+        memory = _BYTES_PER_SCALE * example(layer.bias).numel() / self.activation_bytes
+        # Finer weights compress worse, and so take longer to fetch: by a bit each in MobileNetV2's last layer.
+        return self._pays(before, after, memory + example(layer.weight).numel() / self.all_bytes)
 
     def _pays(self, before: float, after: float, cost: float, is_made: bool = False) -> bool:
         """`is_made` if the model's total already has the change in it."""
