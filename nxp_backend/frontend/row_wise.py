@@ -31,10 +31,9 @@ def row_operands(node: Node, axis: int, constants: Constants) -> dict[Node, int]
         return {} if (before := axis_before_reshape(node, axis)) is None else {first_input(node): before}
     if not all(source in constants or dtype_of(source) in (torch.float32, torch.bool) for source in sources):
         return {}
-    results = pytree.tree_leaves(example(node))
-    if any(result.dim() != results[0].dim() or result.shape[axis] != results[0].shape[axis] for result in results):
+    lengths = {result.shape[axis] if axis < result.dim() else None for result in pytree.tree_leaves(example(node))}
+    if not (length := lengths.pop()) or lengths:
         return {}
-    length = results[0].shape[axis]
     choices = [[None, *(i for i, size in enumerate(example(source).shape) if size == length)] for source in sources]
     with seeded(0):
         values = {source: constants[source] if source in constants else _noise(example(source)) for source in sources}

@@ -64,6 +64,8 @@ CLASSIFIERS = {
     "one tensor thrice": (Classifier(lambda q, k, v: sharp(q, q, q)), 4),
     "tokens mixed in other ways": (Classifier(lambda q, k, v: q.cumsum(2) / 9 + k.flip(2) + v.softmax(2)), 4),
     "as wide as it is long": (Classifier(sharp, lambda x: x[:, 5:6], width=LENGTH), 4),
+    "views": (Classifier(lambda q, k, v: q + v.transpose(1, 2).view(1, LENGTH, -1)[:, None, :, :8].flip(2)), 4),
+    "squeezed": (Classifier(lambda q, k, v: sharp(q, k, v).squeeze()[None], spread=0), 1),
     "no positions": (Classifier(spread=0), 1),
     "two tokens": (Classifier(read=lambda x: x[:, 0] + x[:, 1]), LENGTH),
     "one channel": (Classifier(read=lambda x: x[..., 0], width=LENGTH), LENGTH),

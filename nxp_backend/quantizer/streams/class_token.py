@@ -9,9 +9,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ...frontend.row_wise import row_operands
-from ...frontend.rows import NORMS
+from ...frontend.rows import NORMS, RESHAPES
 from ...fx.constants import Constants, remove_dead_nodes
 from ...fx.nodes import (
+    VIEWS,
     arguments,
     aten,
     dtype_of,
@@ -69,7 +70,9 @@ class _Path:
         self.operands = {read: {first_input(read): axis}}
         self.axes = dict[Node, int]()  # along which each operator's result has the rows
         self.whole = set[Node]()  # those whose other rows are read too
-        for node in reversed([node for node in read.graph.nodes if node < read]):
+        pending = {first_input(read)}
+        while pending:
+            pending.remove(node := max(pending))  # the latest, so that all its readers are known
             uses = {user: self.operands.get(user, {}).get(node) for user in node.users}
             axes = {each for each in uses.values() if each is not None}
             if len(axes) != 1 or node in constants or float_reason(node) or keep.reason(node):
@@ -77,9 +80,11 @@ class _Path:
             found = row_operands(node, next(iter(axes)), constants)
             if found and not any(_is_mask(source, node) for source in found if source not in constants):
                 self.operands[node], self.axes[node] = found, axes.pop()
+                pending |= found.keys()
                 if any(each is None or user in self.whole for user, each in uses.items()):
                     self.whole.add(node)
-        for item in filter(is_getitem, read.graph.nodes):  # an operator's results all have the same rows
+        items = {item for node in self.axes for item in (node, *node.users) if is_getitem(item)}
+        for item in items:  # an operator's results all have the same rows
             self.axes.pop(item, None)
             if (source := first_input(item)) in self.axes:
                 self.axes[item] = self.axes[source]
@@ -93,17 +98,19 @@ class _Path:
         for node in list(self.read.graph.nodes):
             rows = self.operands.get(node, {}) if node in changed or node is self.read else {}
             for source in node.all_input_nodes if not is_getitem(node) else ():
+                given, has_copies = source, source in changed and rows.get(source) == changed[source]
                 with node.graph.inserting_before(node):
-                    if source in rows and source not in changed:
-                        given = self._with_copies(node, source, rows[source], copies, (node, source) == start)
-                    elif source in changed and source in self.whole and not (source in rows and node in self.whole):
-                        span = (0, copies) if source in rows else (copies, copies + self.length)
+                    if source in changed and source in self.whole and not (has_copies and node in self.whole):
+                        span = (0, copies) if has_copies else (copies, copies + self.length)
                         given = inserted(source, aten.slice.Tensor, source, changed[source], *span)
-                    else:
-                        continue
+                    if source in rows and not has_copies:
+                        given = self._with_copies(node, given, rows[source], copies, (node, source) == start)
                 node.replace_input_with(source, given)
             if node in changed:
                 _resize(node, changed[node], copies + self.length * (node in self.whole))
+        for node in list(self.read.graph.nodes):  # a view may not fit the new strides, nor a size the new rows
+            if node.target in VIEWS or (node in changed and family(node) in RESHAPES):
+                retarget(node, aten.reshape.default, first_input(node), list(example(node).shape))
         x, (axis,) = first_input(self.read), self.operands[self.read].values()
         if copies > 1:
             retarget(self.read, aten.mean.dim, x, [axis], family(self.read) is aten.slice)
@@ -137,8 +144,7 @@ def _is_mask(source: Node, reader: Node) -> bool:
 
 def _resize(node: Node, axis: int, rows: int) -> None:
     def resized(like: torch.Tensor) -> torch.Tensor:
-        return stand_in(node.graph, torch.empty(*like.shape[:axis], rows, *like.shape[axis + 1 :], dtype=like.dtype))
+        shape = [*like.shape[:axis], rows, *like.shape[axis + 1 :]]
+        return stand_in(node.graph, torch.empty_permuted(shape, like.dim_order(), dtype=like.dtype))
 
     node.meta["val"] = pytree.tree_map(resized, example(node))
-    if family(node) in (aten.reshape, aten.view):
-        node.args, node.kwargs = (first_input(node), list(example(node).shape)), {}
