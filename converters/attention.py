@@ -14,11 +14,14 @@ from .registry import cpu_decomposition, decomposition
 
 # Adding this or less to a score is taken to hide it.
 HIDING = -50.0
+_SWAMPING = -1e7  # float32 loses a score that is added to less
 SHORT_ROW = 64
 # Of the row's length. A flat row gives a larger product than the rest, so the gain has a limit. On DeiT-tiny and
 # ViT-tiny, with rows of 197, limits from 4 to 10 did alike, and 24 added half as much noise again.
 _GAIN_PER_ROOT = 0.35
-_MASK = Refusal(Code.UNSUITED, "it prepares a mask that depends on the inputs, and int8 has no booleans or infinities")
+PREPARES_MASK = Refusal(
+    Code.UNSUITED, "it prepares a mask that depends on the inputs, and int8 has no booleans or infinities"
+)
 
 
 def masked(scores: Tensor, mask: Tensor, hides: bool = False) -> Tensor:
@@ -27,7 +30,9 @@ def masked(scores: Tensor, mask: Tensor, hides: bool = False) -> Tensor:
     No scale holds both scores and minus infinity. So the visible scores are lifted to a margin above zero, and the
     hidden ones become zero: together those then weigh less than half a step of the softmax.
     """
-    with on_cpu(_MASK):
+    with on_cpu(PREPARES_MASK):
+        if mask.dtype != torch.bool and not is_constant(mask):  # adding the same to a whole row hides nothing
+            mask = mask - mask.amax(-1, keepdim=True).clamp(_SWAMPING, 0)
         is_visible = (~mask if hides else mask) if mask.dtype == torch.bool else mask > HIDING
         visible = is_visible.float()
         bias = None if mask.dtype == torch.bool else torch.where(is_visible, mask, 0.0)
@@ -111,7 +116,7 @@ def attention(
     result = weighted(masked(scores, attn_mask), value, True)
     if is_constant(attn_mask):
         return result
-    with on_cpu(_MASK):
+    with on_cpu(PREPARES_MASK):
         sees = (attn_mask if attn_mask.dtype == torch.bool else attn_mask > -math.inf).float()
     return result * sees.amax(-1, keepdim=True)  # PyTorch gives zeros for a row that sees nothing
 

@@ -56,7 +56,7 @@ PIECEWISE = {
 }
 
 
-@pytest.mark.parametrize(("name", "target"), zip(PIECEWISE, ["imxrt700", "imx93", "mcxn94x", "imx93"]))
+@pytest.mark.parametrize(("name", "target"), [*zip(PIECEWISE, ["imxrt700", "imx93", "mcxn94x", "imx93"])])
 def test_a_piecewise_function_is_one_table(name, target):
     check(between_layers(PIECEWISE[name]), decibels=22, target=target, effort="accurate")
 
@@ -112,6 +112,43 @@ def test_a_padding_mask_costs_a_few_cpu_operators(kind, batch):
     assert len(compiled.partitions) == 1
     assert len(compiled.lowered.cpu_operators) <= (3 if kind == "encoder" or batch == 1 else 5)
     assert_close(float_results(model, data), [compiled.run(*sample) for sample in data], 20)
+
+
+LEAST = torch.finfo().min
+# For each way to add a mask: what the model is given for the visible keys, and what it makes of that.
+ADDED_MASKS = {
+    "chosen": (lambda sees: sees, lambda sees: torch.where(sees, 0.0, LEAST)),
+    "filled": (lambda sees: sees, lambda sees: torch.zeros(sees.shape).masked_fill(~sees, -1e9)),
+    "times the least float": (lambda sees: sees.long(), lambda sees: (1 - sees.float()) * LEAST),
+    "times ten thousand": (lambda sees: sees.float(), lambda sees: (sees - 1) * 1e4),
+    "given": (lambda sees: ~sees * -1e4, lambda mask: mask),
+    "given as the least float": (lambda sees: ~sees * LEAST, lambda mask: mask),
+}
+
+
+@pytest.mark.parametrize("length", [9, 72])
+@pytest.mark.parametrize("name", ADDED_MASKS)
+def test_a_finite_mask_made_from_an_input_is_prepared_ahead_of_the_one_partition(name, length):
+    def attend(f, x, given):
+        q, k, v = f(x).chunk(3, -1)
+        return (q @ k.mT / 2 + added(given)[:, None]).softmax(-1) @ v
+
+    torch.manual_seed(0)
+    (given, added), model = ADDED_MASKS[name], Function(attend, nn.Linear(8, 24))
+    seen = [0, *torch.randint(2, length, (7,))]  # one sample's keys are all hidden
+    data = [(x, given(torch.arange(length)[None] < n)) for (x,), n in zip(samples([(1, length, 8)], 8), seen)]
+    compiled = nxp_backend.compile(model, data, effort="fast", activations="int8", min_sqnr_db=None)
+    assert len(compiled.partitions) == 1 and {"SOFTMAX", "BATCH_MATMUL"} <= set(operators(compiled))
+    for sample in data:
+        assert_close(float_results(model, [sample]), [compiled.run(*sample)], 15)
+
+
+def test_the_least_float_is_given_no_scale():
+    model = Function(lambda f, x, mask: (f(x) + mask * LEAST).amax(-1), nn.Linear(8, 8))
+    data = [(x, (torch.arange(8) > 5).float()) for (x,) in samples([(4, 8)], 8)]
+    compiled = nxp_backend.compile(model, data, effort="fast")
+    assert "FULLY_CONNECTED" in operators(compiled)
+    assert_close(float_results(model, data), [compiled.run(*sample) for sample in data])
 
 
 def test_parts_that_are_sliced_apart_again_keep_their_own_scales():

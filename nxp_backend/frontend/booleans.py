@@ -141,7 +141,11 @@ def keep_mask_boolean(node: Node, constants: Constants, keep: KeepOnCpu) -> None
     if not isinstance(mask, Node) or family(mask) not in (aten.masked_fill, aten.where) or mask in constants:
         return
     test, chosen, other = _choice(mask, constants)
-    if {chosen, other} != {0, -math.inf} or example(test).shape != example(mask).shape:
+    hiding = other if chosen == 0 else chosen
+    # A score plus the least float is the least float. Only attention treats a whole row of those otherwise.
+    ceiling = -math.inf if family(node) is aten.scaled_dot_product_attention else torch.finfo().min
+    hides = 0 in (chosen, other) and not isinstance(hiding, Node) and hiding <= ceiling
+    if not hides or example(test).shape != example(mask).shape:
         return
 
     def moved(x: Tensor) -> Tensor:
@@ -159,7 +163,7 @@ def keep_mask_boolean(node: Node, constants: Constants, keep: KeepOnCpu) -> None
         return flags.reshape(compact.shape) if only_repeats else moved(flags)
 
     def hide(flags: Tensor, x: Tensor, y: Tensor | None = None) -> Tensor:
-        return (x if y is None else x @ y).masked_fill(where(flags, hidden=True), -math.inf)
+        return (x if y is None else x @ y).masked_fill(where(flags, hidden=True), hiding)
 
     if family(node) is aten.scaled_dot_product_attention:
         with node.graph.inserting_before(node):

@@ -23,6 +23,7 @@ from .byte_inputs import take_bytes_to_npu
 from .driver import apply
 from .joins import slice_parts_instead
 from .limits import require_short_recurrences
+from .masks import bound_mask
 
 # These match composite operators, so they come before the decompositions.
 _BEFORE = (
@@ -31,7 +32,7 @@ _BEFORE = (
     booleans.assignment_as_fill,
     booleans.choice_as_activation,
     booleans.keep_mask_boolean,
-    rewrites.bound_mask,
+    bound_mask,
     rewrites.refine_long_attention,
     rewrites.fold_norm_into_layers_after,
 )

@@ -1,23 +1,22 @@
 """Rewrites of a float graph that span several operators. Each saves an operator or a rounding."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from ..converters.attention import HIDING, SHORT_ROW, masked, weighted
+from ..converters.attention import SHORT_ROW, weighted
 from ..fx.constants import Constants
 from ..fx.nodes import arguments, aten, example, family, first_input, float_reason, is_float, retarget
-from ..fx.tracing import expand, is_constant
+from ..fx.tracing import expand
 from ..partitioner.options import KeepOnCpu
 from .driver import rewrite, set_parameters
-from .rows import RESHAPES, commutes, has_rows
+from .masks import RESHAPES_AND_COPIES, goes_only_to_softmax
+from .rows import commutes, has_rows
 
 _LAYERS = {aten.conv1d, aten.conv2d, aten.conv3d, aten.linear}
 _BROADCASTING = {aten.add, aten.sub, aten.mul, aten.div, aten.maximum, aten.minimum}
-_RESHAPES = RESHAPES | {aten.clone, aten.contiguous}
 
 
 @rewrite(aten.expand, aten.expand_as, aten.broadcast_to)
@@ -36,59 +35,20 @@ def merge_reciprocal_root(node: Node, constants: Constants, keep: KeepOnCpu) -> 
         retarget(node, aten.rsqrt.default, *root.args)
 
 
-@rewrite(aten.masked_fill, aten.add, aten.where)
-def bound_mask(node: Node, constants: Constants, keep: KeepOnCpu) -> None:
-    """Before: softmax(scores with minus infinity, or nearly, in places).  After: softmax(`masked` scores)."""
-    if _goes_only_to_softmax(node):
-        expand(node, _MASKINGS[family(node)], constants)
-
-
-def _hides(value: torch.Tensor | float) -> bool:
-    value = torch.as_tensor(value)
-    return is_constant(value) and bool(value.max() <= HIDING)
-
-
-def _added(x: torch.Tensor, y: torch.Tensor | float, alpha: float = 1) -> torch.Tensor:
-    scores, mask = (torch.as_tensor(y), x) if is_constant(x) else (x, torch.as_tensor(y))
-    return masked(scores, mask) if alpha == 1 and is_constant(mask) and _hides(mask.min()) else NotImplemented
-
-
-def _chosen(condition: torch.Tensor, x: Any, y: Any) -> torch.Tensor:
-    scores, other = (y, x) if _hides(x) else (x, y)
-    fits = _hides(other) and isinstance(scores, torch.Tensor) and scores.dim()
-    return masked(scores, condition, hides=other is x) if fits else NotImplemented
-
-
-_MASKINGS: dict[Any, Callable[..., torch.Tensor]] = {
-    aten.add: _added,
-    aten.where: _chosen,
-    aten.masked_fill: lambda x, mask, value: _chosen(mask, value, x),
-}
-
-
-def _goes_only_to_softmax(node: Node) -> bool:
-    def reads_rows(user: Node) -> bool:
-        if family(user) in _RESHAPES:
-            return example(user).shape[-1:] == example(node).shape[-1:] and _goes_only_to_softmax(user)
-        return family(user) in (aten.softmax, aten._softmax) and user.args[1] in (-1, example(user).dim() - 1)
-
-    return example(node).dim() > 0 and all(map(reads_rows, node.users))
-
-
 @rewrite(aten.matmul, aten.bmm)
 def refine_long_attention(product: Node, constants: Constants, keep: KeepOnCpu) -> None:
     """Before: softmax(scores) @ values, with long rows.  After: `weighted` values."""
     softmax, values = product.args
     assert isinstance(softmax, Node) and isinstance(values, Node)
     shape = example(softmax).shape
-    while family(softmax) in _RESHAPES and len(softmax.users) == 1:
+    while family(softmax) in RESHAPES_AND_COPIES and len(softmax.users) == 1:
         softmax = first_input(softmax)
     if family(softmax) not in (aten.softmax, aten._softmax) or len(softmax.users) > 1 or keep.reason(softmax):
         return
     scores = source = first_input(softmax)
-    if shape[-1] <= SHORT_ROW or example(scores).shape[-1] != shape[-1] or not _goes_only_to_softmax(scores):
+    if shape[-1] <= SHORT_ROW or example(scores).shape[-1] != shape[-1] or not goes_only_to_softmax(scores):
         return
-    while family(source) in _RESHAPES:
+    while family(source) in RESHAPES_AND_COPIES:
         source = first_input(source)
     is_masked = family(source) is aten.mul and len(source.all_input_nodes) > 1
     given, product.args = product.args, (scores, values)

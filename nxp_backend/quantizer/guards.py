@@ -1,6 +1,5 @@
 """Leaves in float the operators whose calibrated ranges show that int8 would ruin them, for `compile` and PT2E."""
 
-import math
 from collections.abc import Iterator, Mapping
 
 from torch.fx import GraphModule, Node
@@ -14,8 +13,9 @@ from ..refusals import Code, Refusal
 from .ranges import Range, hull
 
 Ranges = Mapping[Node, Range]
-_NOT_FINITE = Refusal(Code.NOT_FINITE, "it met NaN or infinity in calibration, and int8 holds neither")
+_NOT_FINITE = Refusal(Code.NOT_FINITE, "it met NaN, infinity or nearly that in calibration, which int8 cannot hold")
 _UNLIKE_PARTS = Refusal(Code.UNLIKE_PARTS, "one scale would erase its smallest part, so the parts are joined in float")
+_AS_GOOD_AS_INFINITE = 1e30  # as where the least float stands for minus infinity
 _WIDEST_RATIO = 8  # three of the eight bits
 
 
@@ -38,7 +38,7 @@ def output_concatenations(module: GraphModule) -> dict[Node, list[Node]]:
 
 def _not_finite(module: GraphModule, constants: Constants, ranges: Ranges) -> Iterator[tuple[Node, Refusal]]:
     for tensor, (low, high) in ranges.items():
-        if not math.isfinite(high - low) and tensor not in constants:
+        if not high - low < _AS_GOOD_AS_INFINITE and tensor not in constants:
             for node in (first_input(tensor) if is_getitem(tensor) else tensor, *tensor.users):
                 yield node, _NOT_FINITE
 
