@@ -13,7 +13,7 @@ from ..refusals import Code, Refusal
 from .ranges import Range, hull
 
 Ranges = Mapping[Node, Range]
-_NOT_FINITE = Refusal(Code.NOT_FINITE, "it met NaN, infinity or nearly that in calibration, which int8 cannot hold")
+_NOT_FINITE = Refusal(Code.NOT_FINITE, "it met NaN or infinity in calibration, or a number too large for any scale")
 _UNLIKE_PARTS = Refusal(Code.UNLIKE_PARTS, "one scale would erase its smallest part, so the parts are joined in float")
 _AS_GOOD_AS_INFINITE = 1e30  # as where the least float stands for minus infinity
 _WIDEST_RATIO = 8  # three of the eight bits
