@@ -17,7 +17,7 @@ from nxp_backend.partitioner.options import KeepOnCpu
 from nxp_backend.quantizer import pipeline
 from nxp_backend.quantizer.precision import bargains
 from nxp_backend.quantizer.streams.heavy_rows import shrink_rows
-from nxp_backend.quantizer.streams.rotation import rotate_streams
+from nxp_backend.quantizer.streams.rotation import _even_basis, rotate_streams
 from nxp_backend.quantizer.subsets import Subset
 from testkit.harness import Function, assert_close, assert_equals_micro, assert_whole, compile_fast, float_results
 from testkit.zoo import samples
@@ -162,14 +162,24 @@ def test_huge_tokens_cost_the_others_little(name, target):
     assert_equals_micro(compiled)
 
 
-def test_rotation_spreads_a_huge_channel():
-    model = Branches(huge=0)
+def test_no_weight_of_a_rotation_stands_out():
+    rows = torch.randn(1000, 384, generator=torch.Generator().manual_seed(1))
+    basis, level = _even_basis(rows.T @ rows), torch.ones(384).double()
+    assert basis.abs().max() < 6 * basis.square().mean().sqrt()
+    torch.testing.assert_close(level @ basis, level)
+    torch.testing.assert_close(basis @ basis.T, level.diag())
+
+
+@pytest.mark.parametrize("channel", [0, 7, 100])
+def test_rotation_spreads_a_huge_channel(channel):
+    """The stream is wide, since at 32 channels the gain is anywhere from 0 to 5 dB, by the weights' luck."""
+    torch.manual_seed(channel)
+    first, branch, last, norm = nn.Linear(8, 256), nn.Linear(256, 256), nn.Linear(256, 16), nn.LayerNorm(256)
+    model = Function(lambda f, g, h, n, x: h(n((y := f(x)) + g(n(y)))), first, branch, last, norm)
     with torch.no_grad():
-        model.patches.bias[0] = 30
-        for reader in (model.branches[0][1], model.branches[1][1], model.head[1]):
-            reader.weight[:, 0] = 0
-            reader.weight[:, 1:] -= reader.weight[:, 1:].mean(1, keepdim=True)
-            reader.weight.mul_(5)
+        first.bias[channel] = 30
+        for reader in (branch, last):
+            reader.weight[:, channel] = 0
     plain, compiled = (
         compile_fast(model, TOKENS, 32, min_sqnr_db=None, leave_out=steps)[0] for steps in (["rotate_streams"], [])
     )

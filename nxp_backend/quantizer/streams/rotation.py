@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 from ...frontend.driver import apply, set_parameters
 from ...frontend.rewrites import (
     affine_of,
+    fold_norm_into_layers_after,
     has_own_weights,
     is_own_linear,
     linear_readers,
@@ -23,7 +24,7 @@ from ...frontend.rewrites import (
     without_affine,
 )
 from ...frontend.rows import NORMS, commutes, each_row
-from ...fx.constants import Constants, copied, remove_dead_nodes
+from ...fx.constants import Constants, copied
 from ...fx.nodes import arguments, aten, example, family, first_input, retarget
 from ...fx.runner import Runner
 from ...fx.tracing import inserted
@@ -67,7 +68,7 @@ def rotate_streams(given: GraphModule, data: Subset, keep: KeepOnCpu, equalizes:
         for norm in stream.norms if can_centre else ():
             given_eps = arguments(norm)["eps"]
             retarget(norm, aten.rms_norm.default, first_input(norm), [stream.width], None, given_eps)
-    remove_dead_nodes(module)
+    apply([fold_norm_into_layers_after], editor.constants, keep)  # into one that was added, if a norm starts a stream
     return module if chosen else given
 
 
@@ -120,7 +121,9 @@ def _even_basis(moments: torch.Tensor) -> torch.Tensor:
     directions = torch.linalg.eigh(total - (1 + total.trace()) / width).eigenvectors  # so the mean's comes first
     angles = torch.outer(*[torch.arange(width).double()] * 2) * (2 * math.pi / width)
     hartley = (angles.cos() + angles.sin()) / width**0.5
-    return (directions * directions[0].sign().where(directions[0] != 0, 1)) @ hartley
+    # What settles their signs ends up in the first channel alone. Were it one channel, that would be a huge weight.
+    leaning = torch.rand(width, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) @ directions
+    return (directions * leaning.sign().where(leaning != 0, 1)) @ hartley
 
 
 class _Editor:
