@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from ..frontend.rewrites import parameters_of
 from ..fx.constants import Constants, remove_dead_nodes
 from ..fx.nodes import aten, example, family, first_input, float_reason, is_square
 from ..fx.runner import call
@@ -44,7 +45,9 @@ def even_out_norms(module: GraphModule, constants: Constants, ranges: Mapping[No
             continue
         (low, high), (_, peak) = ranges[first_input(root)], ranges[norm.squares]
         if low > 0 and math.isfinite(peak) and (high > low * _WIDEST_VARIANCE or peak > low * _WIDEST_SQUARE):
-            Expansion(norm.product, partial(_twice, norm, constants, ranges), constants).commit()
+            if mean := _small_mean(norm, constants, ranges):
+                norm.product.replace_input_with(first_input(norm.squares), first_input(mean))
+            Expansion(norm.product, partial(_twice, norm, mean, constants, ranges), constants).commit()
             changed = True
     if changed:
         remove_dead_nodes(module)
@@ -69,7 +72,26 @@ def _norm_around(root: Node, constants: Constants) -> _Norm | None:
     return _Norm(node, averaging, root, product)
 
 
-def _twice(norm: _Norm, constants: Constants, ranges: Mapping[Node, Range], *factors: Tensor) -> Tensor:
+def _small_mean(norm: _Norm, constants: Constants, ranges: Mapping[Node, Range]) -> Node | None:
+    """The mean that a layer norm takes from each row, if it can wait for the second pass.
+
+    Taking it out rounds the rows again. Before they are evened out, that costs Swin-tiny 1.4 dB.
+    """
+    if (x := first_input(norm.squares)).target is not aten.sub.Tensor or x.kwargs or len(x.all_input_nodes) != 2:
+        return None
+    raw, mean = x.all_input_nodes
+    if family(mean) is not aten.linear or first_input(mean) is not raw or mean not in ranges:
+        return None
+    is_of_rows = example(mean).shape == example(norm.root).shape == (*example(x).shape[:-1], 1)
+    if not is_of_rows or not all(each in constants for each in mean.all_input_nodes[1:]):
+        return None
+    is_small = max(map(abs, ranges[mean])) < _FLOOR * ranges[norm.squares][1] ** 0.5
+    return mean if is_small and not parameters_of(mean, constants)[1].any() else None
+
+
+def _twice(
+    norm: _Norm, mean: Node | None, constants: Constants, ranges: Mapping[Node, Range], *factors: Tensor
+) -> Tensor:
     def apply(values: Tensor, node: Node) -> Tensor:
         return call(node, lambda source: constants[source] if source in constants else values)  # noqa: SIM401
 
@@ -85,6 +107,7 @@ def _twice(norm: _Norm, constants: Constants, ranges: Mapping[Node, Range], *fac
         divisor = average(x.abs()) + _FLOOR * high**0.5
     gain = divisor.reciprocal()
     y = x * gain
+    y = y - apply(y, mean) if mean else y
     # `average` adds eps, which the first pass should have scaled too.
     variance = average(y * y)
     if eps.max() > low / 256:

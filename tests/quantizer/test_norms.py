@@ -135,3 +135,14 @@ def test_an_export_script_lowers_the_same_graph():
 def test_no_operator_is_spent_on_a_norm_whose_channels_are_alike():
     model = stream(layer_norm, size=0)
     assert operators(nxp_backend.compile(model, samples(TOKENS, 32))) == operators(compile_fast(model, TOKENS)[0])
+
+
+@pytest.mark.parametrize(("offset", "is_small"), [(0.3, True), (30, False)])
+def test_rows_are_evened_out_before_their_means_are_taken_out_if_those_are_small(offset, is_small):
+    torch.manual_seed(0)
+    model, sizes = Function(lambda x: F.layer_norm(x, [256])), torch.tensor([1.0] * 11 + [12])[:, None]
+    data = [x * sizes + offset * torch.randn(12, 1) for (x,) in samples([(12, 256)], 8)]
+    compiled = nxp_backend.compile(model, data, effort="fast", min_sqnr_db=None)
+    assert_whole(compiled)
+    assert (operators(compiled).index("ABS") < operators(compiled).index("SUB")) == is_small
+    assert compiled.fidelity[0].sqnr_db > (19 if is_small else 10)  # taking a small one out first gives 17 dB
