@@ -12,6 +12,7 @@ from nxp_backend import FidelityError, OptionError
 from nxp_backend.fx.runner import Runner
 from nxp_backend.quantizer.precision.repairs import Action, find_repairs
 from nxp_backend.quantizer.precision.rewriting import repaired
+from nxp_backend.quantizer.precision.trials import Score, Trials
 from testkit.harness import Function, assert_close, assert_whole, operators
 
 UNITS = torch.logspace(-2, 3, 8)
@@ -142,6 +143,13 @@ def test_a_good_model_is_left_alone_and_a_higher_goal_costs_more():
     with pytest.raises(FidelityError, match="below 90 dB") as refusal:
         nxp_backend.compile(model, data, effort="fast", min_sqnr_db=90)
     assert_whole(refusal.value.compiled)
+
+
+def test_a_model_is_repaired_even_if_the_trials_flatter_it(monkeypatch):
+    model, data, tried = network(), rows(64), Trials.__call__
+    goal = nxp_backend.compile(model, data, "imx93", effort="fast").fidelity[0].sqnr_db + 0.5
+    monkeypatch.setattr(Trials, "__call__", lambda *given: Score(*(each + 4 for each in tried(*given))))
+    assert nxp_backend.compile(model, data, "imx93", effort="fast", min_sqnr_db=goal).fidelity[0].sqnr_db >= goal
 
 
 def test_a_cheap_repair_is_made_without_a_goal_but_never_at_an_int8_boundary():

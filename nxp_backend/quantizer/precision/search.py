@@ -58,7 +58,7 @@ def choose(job: Job, judge: Judge, measured: Score, is_whole: bool) -> list[Chos
         repairs = [repair for repair in repairs if _is_allowed(repair, job)]
         goal = -math.inf
         if job.options.min_sqnr_db is not None and _misses_goal(job, measured):
-            optimism = max(min(trials([]).against_goal, job.options.min_sqnr_db) - measured.against_goal, 0)
+            optimism = max(trials([]).against_goal - measured.against_goal, 0)
             goal, is_whole = job.options.min_sqnr_db + _MARGIN_DB + min(optimism, _MUCH_DB), False
         spends = _is_noisy(job, measured, is_whole)
         needed: list[Repair] = []
