@@ -7,6 +7,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from nxp_backend import Simulator
+from nxp_backend.fx.functional import functionalized
 from nxp_backend.fx.nodes import example, outputs, placeholders
 from nxp_backend.program import Method, TensorInfo
 from nxp_backend.program.trees import Tree
@@ -25,6 +26,7 @@ def all_on_cpu(function, inputs):
 
     with torch.no_grad():
         module = make_fx(lambda *given: function(*given), pre_dispatch=True)(*(x.clone() for x in inputs))
+    module = functionalized(module)
     ports = (tuple(map(info, side(module.graph))) for side in (placeholders, outputs))
     return stitch(module, Method("forward", *ports, (), (), (), (), (), Tree()), get_target("imxrt700"))
 
