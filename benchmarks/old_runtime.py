@@ -1,30 +1,33 @@
-"""Checks that our files run under tflite-runtime 2.14, which needs NumPy 1 and so an environment of its own.
+"""Lists those of our files that fail or differ under tflite-runtime 2.14, in an environment of its own.
 
 usage: python -m benchmarks.old_runtime [ZOO_MODEL | FILE.tflite]...
 
-Every operator is always checked, and the whole zoo unless models are named. Its last wheels are for Python 3.11.
+The operator cases are always checked, compiled for the chips that run Linux, and the whole zoo unless models are named.
+Its last wheels are for Python 3.11.
 """
 
 import subprocess
 import sys
 import tempfile
 import venv
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 
+import nxp_backend
 from nxp_backend import Simulator
-from nxp_backend.ir import Node, Op
-from nxp_backend.tflite import write
-from testkit.single_operators import CASES, random_case
+from testkit.operator_cases import CASES, Model
 
 from .simulation import payload, random_inputs
 
+_FORMS = [("imx93", "int8"), ("imx93", "mixed"), ("imx95", "int8")]
 CHILD = """
-import pathlib, sys, numpy
+import multiprocessing, pathlib, sys, numpy
 from tflite_runtime.interpreter import Interpreter, OpResolverType
-failures = 0
-for path in sorted(pathlib.Path(sys.argv[1]).glob("*.tflite")):
+def check(path):
     arrays = list(numpy.load(path.with_suffix(".npz")).values())
     try:
         for kernels in (OpResolverType.AUTO, OpResolverType.BUILTIN_REF):
@@ -35,20 +38,27 @@ for path in sorted(pathlib.Path(sys.argv[1]).glob("*.tflite")):
                 interpreter.set_tensor(details["index"], array)
             interpreter.invoke()
     except (RuntimeError, ValueError) as error:
-        failures += 1
-        print(path.stem, "FAILED:", " ".join(str(error).split()))
-        continue
+        return print(path.stem, "was refused:", " ".join(str(error).split()))
     outputs = [interpreter.get_tensor(details["index"]) for details in interpreter.get_output_details()]
     steps = max(abs(ours.astype(float) - theirs).max() for ours, theirs in zip(arrays[len(inputs):], outputs))
     if steps:
         print(path.stem, f"ran; its reference kernels are up to {steps:g} steps from the simulator")
-sys.exit(failures and f"{failures} files failed")
+for path in sorted(pathlib.Path(sys.argv[1]).glob("*.tflite")):
+    (child := multiprocessing.Process(target=check, args=[path])).start()
+    child.join()
+    if child.exitcode:
+        print(path.stem, "crashed")
 """
 
 
-def is_too_new(node: Node) -> bool:
-    per_channel_linear = node.op is Op.FULLY_CONNECTED and node.inputs[1].q.per_channel
-    return node.output.dtype == np.int16 and (per_channel_linear or node.op is Op.SQUARED_DIFFERENCE)
+def operator_cases() -> Iterator[tuple[str, bytes]]:
+    for (name, case), (target, activations) in product(CASES.items(), _FORMS):
+        with suppress(nxp_backend.ModelError):  # it is left on the CPU, which has no kernel for it
+            options = {"effort": "fast", "activations": activations, "min_sqnr_db": None}
+            for number, each in enumerate(
+                nxp_backend.compile(Model(case), case.samples(), target, **options).partitions
+            ):
+                yield f"{name.replace('.', ' ').replace('/', ' ')}, {target}, {activations}, {number}", each.tflite
 
 
 def main(models: list[str]) -> None:
@@ -56,23 +66,18 @@ def main(models: list[str]) -> None:
         from testkit.zoo import MODELS
 
         models = list(MODELS)
-    files = {Path(name).stem: (payload(name), None) for name in models}
-    for op, bits in CASES:
-        for seed in range(5):
-            graph, arrays = random_case(op, seed, bits)
-            if not is_too_new(graph.nodes[0]):
-                files[f"{op}_int{bits}_{seed}"] = write(graph), arrays
+    files = {Path(name).stem: payload(name) for name in models} | dict(operator_cases())
     with tempfile.TemporaryDirectory() as scratch:
         folder, python = Path(scratch), f"{scratch}/venv/bin/python"
-        for name, (data, arrays) in files.items():
+        for name, data in files.items():
             simulator = Simulator(data)
-            arrays = arrays or random_inputs(simulator)
+            arrays = [x % 2 if x.dtype in (np.int32, np.int64) else x for x in random_inputs(simulator)]  # indices
             (folder / f"{name}.tflite").write_bytes(data)
             np.savez(folder / name, *arrays, *simulator.run(*arrays))
         venv.create(folder / "venv", with_pip=True)
         subprocess.run([python, "-m", "pip", "install", "-q", "tflite-runtime==2.14.0", "numpy<2"], check=True)
         print(f"Running {len(files)} files", flush=True)
-        sys.exit(subprocess.run([python, "-c", CHILD, scratch]).returncode)
+        sys.exit(subprocess.run([python, "-u", "-c", CHILD, scratch]).returncode)
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ a converter is decomposed only where that refuses it.
 | A constant gain or shift, or `hardsigmoid`, after a convolution or linear layer | It is folded into that layer |
 | A layer or RMS norm that only linear layers read | Its weight and bias are folded into them |
 | A mask of -50 or less, or a boolean one, before a softmax | Visible scores are lifted and hidden ones set to zero. Together the hidden ones keep under 1/512 of the weight. A mask that depends on the inputs, be it boolean or added, is prepared on the CPU, ahead of the partition |
-| A norm whose variances differ more than 32-fold in calibration, or with a value over 16 times the smallest deviation | It is done in two passes, the first by each row's largest magnitude |
+| A norm whose variances differ more than 32-fold in calibration, or with a value over 16 times the smallest deviation | It is done in two passes, the first by each row's largest magnitude. A small mean is taken out between them |
 | A softmax over 512 values or more | Seven more operators add a column that takes all the weight of a nearly flat row, on which TFLite Micro's kernel would abort. Such a row's probabilities are all one step at most, and become zero. The longest row is 2,039 values on Neutron and 8,192 on `imx93` |
 | `where`, `masked_fill` or `x[mask] = value`, on comparisons of one tensor with numbers | A clamp or a leaky ReLU if it is one. Otherwise one function of that tensor, lowered like an activation |
 | `x[mask]` or `nonzero`, with a constant mask | Constant indices |
