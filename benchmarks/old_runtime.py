@@ -3,7 +3,7 @@
 usage: python -m benchmarks.old_runtime [ZOO_MODEL | FILE.tflite]...
 
 The operator cases are always checked, compiled for the chips that run Linux, and the whole zoo unless models are named.
-Its last wheels are for Python 3.11.
+Its last wheels are for Python 3.11. It exits with 1 if a file is refused or crashes.
 """
 
 import subprocess
@@ -38,27 +38,30 @@ def check(path):
                 interpreter.set_tensor(details["index"], array)
             interpreter.invoke()
     except (RuntimeError, ValueError) as error:
-        return print(path.stem, "was refused:", " ".join(str(error).split()))
+        print(path.stem, "was refused:", " ".join(str(error).split()))
+        sys.exit(1)
     outputs = [interpreter.get_tensor(details["index"]) for details in interpreter.get_output_details()]
     steps = max(abs(ours.astype(float) - theirs).max() for ours, theirs in zip(arrays[len(inputs):], outputs))
     if steps:
         print(path.stem, f"ran; its reference kernels are up to {steps:g} steps from the simulator")
+failures = 0
 for path in sorted(pathlib.Path(sys.argv[1]).glob("*.tflite")):
     (child := multiprocessing.Process(target=check, args=[path])).start()
     child.join()
-    if child.exitcode:
+    failures += bool(child.exitcode)
+    if child.exitcode < 0:
         print(path.stem, "crashed")
+sys.exit(failures and f"{failures} files failed")
 """
 
 
 def operator_cases() -> Iterator[tuple[str, bytes]]:
     for (name, case), (target, activations) in product(CASES.items(), _FORMS):
+        options = {"effort": "fast", "activations": activations, "min_sqnr_db": None}
+        stem = f"{name.replace('.', ' ').replace('/', ' ')}, {target}, {activations}"
         with suppress(nxp_backend.ModelError):  # it is left on the CPU, which has no kernel for it
-            options = {"effort": "fast", "activations": activations, "min_sqnr_db": None}
-            for number, each in enumerate(
-                nxp_backend.compile(Model(case), case.samples(), target, **options).partitions
-            ):
-                yield f"{name.replace('.', ' ').replace('/', ' ')}, {target}, {activations}, {number}", each.tflite
+            compiled = nxp_backend.compile(Model(case), case.samples(), target, **options)
+            yield from ((f"{stem}, {number}", each.tflite) for number, each in enumerate(compiled.partitions))
 
 
 def main(models: list[str]) -> None:
